@@ -1,0 +1,8 @@
+"""Neural layers for volumes and sequences in JAX, and the means to explain them."""
+
+from layerkit.conv3d.modules import AvgPool3D, Conv3D, ConvTranspose3D, MaxPool3D
+from layerkit.norm.modules import BatchNorm
+
+__version__ = "0.1.0"
+
+__all__ = ["AvgPool3D", "BatchNorm", "Conv3D", "ConvTranspose3D", "MaxPool3D"]

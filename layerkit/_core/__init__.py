@@ -1,0 +1,1 @@
+"""What all ops share: argument checks, the autodiff wrapper and the native kernels."""

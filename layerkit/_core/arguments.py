@@ -1,0 +1,118 @@
+"""Checks that turn what users pass into arrays and plain Python values."""
+
+import numbers
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+Size = int | np.integer | Sequence[int] | np.ndarray
+Triple = tuple[int, int, int]
+
+
+def as_array(op: str, name: str, value: Any) -> jax.Array:
+    """Returns `value` as a JAX array of real numbers or booleans."""
+    # Scans are often stored big-endian, which JAX refuses.
+    if isinstance(value, np.ndarray) and not value.dtype.isnative:
+        value = value.astype(value.dtype.newbyteorder("="))
+    try:
+        array = jnp.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{op}: {name} must be an array of numbers, got {type(value).__name__}. "
+            "Pass a JAX or NumPy array."
+        ) from error
+    if not jnp.isdtype(array.dtype, ("bool", "integral", "real floating")):
+        raise TypeError(
+            f"{op}: {name} must be real, got dtype {array.dtype}. "
+            "Pass the real and imaginary parts as separate channels."
+        )
+    return array
+
+
+def float_type(*arrays: jax.Array | None) -> np.dtype:
+    """The type that the arrays promote to, or the default float if none is floating."""
+    return jnp.result_type(*(array for array in arrays if array is not None), float)
+
+
+def accumulator_type(dtype: DTypeLike) -> np.dtype:
+    """The type in which sums of `dtype` are kept: float32 at least."""
+    return jnp.promote_types(dtype, jnp.float32)
+
+
+def _refuse_traced(op: str, name: str, value: Any) -> None:
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(
+            f"{op}: {name} must be static, got the traced value {value}. "
+            "Pass a Python value, or list the argument in jax.jit's static_argnames."
+        )
+
+
+def integer(op: str, name: str, value: Any, *, minimum: int | None = 1) -> int:
+    """Returns a static integer of at least `minimum`."""
+    _refuse_traced(op, name, value)
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool):
+        raise TypeError(f"{op}: {name} must be an integer, got {value!r}. Pass an int.")
+    if minimum is not None and number < minimum:
+        raise ValueError(f"{op}: {name} must be at least {minimum}, got {number}.")
+    return number
+
+
+def real(op: str, name: str, value: Any, *, minimum: float, maximum: float = np.inf) -> float:
+    """Returns a static float from `minimum` to `maximum`."""
+    _refuse_traced(op, name, value)
+    number = value.item() if getattr(value, "shape", None) == () else value
+    if not isinstance(number, numbers.Real):
+        raise TypeError(f"{op}: {name} must be a number, got {value!r}. Pass a float.")
+    if not minimum <= float(number) <= maximum:
+        raise ValueError(f"{op}: {name} must be from {minimum} to {maximum}, got {value!r}.")
+    return float(number)
+
+
+def flag(op: str, name: str, value: Any) -> bool:
+    """Returns a static boolean."""
+    _refuse_traced(op, name, value)
+    if not isinstance(value, int | np.bool_ | np.integer):
+        raise TypeError(f"{op}: {name} must be True or False, got {value!r}.")
+    return bool(value)
+
+
+def is_sequence(value: Any) -> bool:
+    """Whether `value` holds several entries, as opposed to being one."""
+    return isinstance(value, tuple | list | range) or getattr(value, "ndim", 0) > 0
+
+
+def triple(op: str, name: str, value: Any, *, minimum: int = 1) -> Triple:
+    """Returns one static integer for each spatial axis, from one or three."""
+    _refuse_traced(op, name, value)
+    entries = tuple(value) if is_sequence(value) else (value,) * 3
+    if len(entries) != 3:
+        raise ValueError(
+            f"{op}: {name} has {len(entries)} entries, {value!r}. "
+            "Pass one int, or three for (D, H, W)."
+        )
+    depth, height, width = (integer(op, name, entry, minimum=minimum) for entry in entries)
+    return depth, height, width
+
+
+def matmul_precision(op: str, precision: Any) -> Any:
+    """Returns `precision` as None, or as a hashable pair of `jax.lax.Precision`."""
+    if precision is None:
+        return None
+    pair = precision if isinstance(precision, tuple | list) else (precision, precision)
+    try:
+        left, right = (jax.lax.Precision(entry) for entry in pair)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"{op}: unknown precision {precision!r}. "
+            "Pass None, 'default', 'high', 'highest' or a jax.lax.Precision."
+        ) from error
+    return left, right

@@ -1,0 +1,201 @@
+"""Gives a hand-written `custom_vjp` rule forward mode too.
+
+A bare `custom_vjp` refuses `jvp`. `differentiable` wraps it in a `custom_jvp` whose tangent is
+one linear primitive. Reverse mode transposes that primitive, which calls the rule's pullback.
+Forward mode evaluates it, which differentiates the op's definition.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+Arrays = Sequence[jax.Array]
+
+
+def differentiable(
+    rule: Callable[..., Any],
+    definition: Callable[..., Any],
+    *,
+    tangent: Callable[..., Any] | None = None,
+) -> Callable[..., Any]:
+    """Returns `rule` as a jitted function that works under every transformation.
+
+    Args:
+      rule: a `custom_vjp` function `rule(spec, *args)` with `nondiff_argnums=(0,)`. `spec` is
+        hashable, and `args` are pytrees of arrays. Its forward and backward functions must be
+        differentiable: they call plain JAX, `dispatch.run` or other `differentiable` ops.
+      definition: the same function in a form that `jax.jvp` accepts.
+      tangent: a faster way to the output's tangent than `jax.jvp` of the definition. It is called
+        as `tangent(spec, args, tangents)`, with None for each tangent that is zero.
+    """
+
+    @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+    def op(spec: Any, *args: Any) -> Any:
+        return rule(spec, *args)
+
+    op.defjvp(functools.partial(_jvp_rule, rule, definition, tangent), symbolic_zeros=True)
+
+    def call(spec: Any, *args: Any) -> Any:
+        return op(spec, *vary_together(args))
+
+    call.__name__ = definition.__name__
+    return jax.jit(call, static_argnums=0)
+
+
+def vary_together(tree: Any) -> Any:
+    """Under `shard_map`, marks every leaf as varying over each mesh axis that any leaf does.
+
+    A rule's gradient must have its argument's type. For replicated weights, the transpose of
+    this cast is the sum over devices.
+    """
+
+    def varying(leaf: jax.Array) -> frozenset[Any]:
+        return jax.typeof(leaf).manual_axis_type.varying
+
+    axes = frozenset().union(*map(varying, jax.tree.leaves(tree)))
+
+    def cast(leaf: jax.Array) -> jax.Array:
+        missing = tuple(sorted(axes - varying(leaf), key=str))
+        return jax.lax.pcast(leaf, missing, to="varying") if missing else leaf
+
+    return jax.tree.map(cast, tree)
+
+
+def jvp_skipping_zeros(function: Callable[..., Arrays], primals: Arrays, tangents: Any) -> Any:
+    """`jax.jvp` with the conventions of a primitive's rule, in which zeros are symbolic."""
+    moving = [index for index, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+    outputs, output_tangents = jax.jvp(
+        _of_some(function, primals, moving),
+        [primals[index] for index in moving],
+        [tangents[index] for index in moving],
+    )
+    return outputs, [
+        tangent if _is_float(output) else ad.Zero(jax.typeof(output).to_tangent_aval())
+        for output, tangent in zip(outputs, output_tangents, strict=True)
+    ]
+
+
+def _is_float(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.floating)
+
+
+def _of_some(function: Callable[..., Any], args: Arrays, indices: list[int]) -> Callable[..., Any]:
+    """`function` of the arguments at `indices`, with the others fixed."""
+
+    def partial(*some: jax.Array) -> Any:
+        given = dict(zip(indices, some, strict=True))
+        return function(*(given.get(index, arg) for index, arg in enumerate(args)))
+
+    return partial
+
+
+def _jvp_rule(
+    rule: Callable[..., Any],
+    definition: Callable[..., Any],
+    tangent: Callable[..., Any] | None,
+    spec: Any,
+    args: Any,
+    arg_tangents: Any,
+) -> Any:
+    primals, tree = jax.tree.flatten(args)
+    tangents = jax.tree.leaves(arg_tangents)
+    count = len(primals)
+    moving = [
+        index
+        for index in range(count)
+        if type(tangents[index]) is not SymbolicZero and _is_float(primals[index])
+    ]
+
+    def linearized(function: Callable[..., Any], primals: Arrays) -> Any:
+        """`function` from the moving leaves to its float results, and where to evaluate it."""
+
+        def flat(*leaves: jax.Array) -> Any:
+            output = function(spec, *jax.tree.unflatten(tree, leaves))
+            return list(filter(_is_float, jax.tree.leaves(output))), output
+
+        return _of_some(flat, primals, moving), [primals[index] for index in moving]
+
+    function, point = linearized(rule, primals)
+    floats, vjp, output = jax.vjp(function, *point, has_aux=True)
+    residuals, vjp_tree = jax.tree.flatten(vjp)
+
+    # These two outlive the trace, so they take every array as an argument.
+    def pushforward(constants: Arrays, tangents: Arrays) -> Arrays:
+        if tangent is None:
+            function, point = linearized(definition, constants[:count])
+            return jax.jvp(function, point, list(tangents), has_aux=True)[1]
+        sparse = jax.tree.unflatten(
+            tree, map(dict(zip(moving, tangents, strict=True)).get, range(count))
+        )
+        return jax.tree.leaves(tangent(spec, jax.tree.unflatten(tree, constants[:count]), sparse))
+
+    def pullback(constants: Arrays, cotangents: Arrays) -> Arrays:
+        return list(jax.tree.unflatten(vjp_tree, constants[count:])(list(cotangents)))
+
+    results = iter(
+        _tangent_p.bind(
+            *primals,
+            *residuals,
+            *(tangents[index] for index in moving),
+            pushforward=pushforward,
+            pullback=pullback,
+            constant_count=count + len(residuals),
+            types=tuple(jax.typeof(leaf).to_tangent_aval() for leaf in floats),
+        )
+    )
+    return output, jax.tree.map(
+        lambda leaf: next(results) if _is_float(leaf) else zero_from_primal(leaf, True), output
+    )
+
+
+def _evaluate(*args: jax.Array, pushforward: Any, constant_count: int, **_: Any) -> Arrays:
+    return pushforward(args[:constant_count], args[constant_count:])
+
+
+def _jvp(primals: Arrays, tangents: Any, **params: Any) -> Any:
+    return jvp_skipping_zeros(functools.partial(_evaluate, **params), primals, tangents)
+
+
+def _transpose(cotangents: Any, *args: Any, pullback: Any, constant_count: int, **_: Any) -> Any:
+    gradients = pullback(args[:constant_count], [ad.instantiate_zeros(c) for c in cotangents])
+    return [None] * constant_count + [
+        gradient if ad.is_undefined_primal(arg) else None
+        for arg, gradient in zip(args[constant_count:], gradients, strict=True)
+    ]
+
+
+def _batch(
+    args: Any, axes: Any, *, pushforward: Any, pullback: Any, constant_count: int, types: Any
+) -> Any:
+    size = next(arg.shape[axis] for arg, axis in zip(args, axes, strict=True) if axis is not None)
+    constants, constant_axes = args[:constant_count], tuple(axes[:constant_count])
+    # A shared tangent is broadcast, so that transposing sums its gradient over the batch.
+    tangents = [
+        batching.bdim_at_front(arg, axis, size)
+        for arg, axis in zip(args[constant_count:], axes[constant_count:], strict=True)
+    ]
+    outputs = _tangent_p.bind(
+        *constants,
+        *tangents,
+        pushforward=jax.vmap(pushforward, (constant_axes, 0)),
+        pullback=jax.vmap(pullback, (constant_axes, 0)),
+        constant_count=constant_count,
+        types=tuple(core.unmapped_aval(size, 0, aval) for aval in types),
+    )
+    return outputs, [0] * len(outputs)
+
+
+_tangent_p = core.Primitive("layerkit_tangent")
+_tangent_p.multiple_results = True
+_tangent_p.def_impl(_evaluate)
+_tangent_p.def_abstract_eval(lambda *_, types, **__: types)
+ad.primitive_jvps[_tangent_p] = _jvp
+ad.primitive_transposes[_tangent_p] = _transpose
+batching.primitive_batchers[_tangent_p] = _batch
+mlir.register_lowering(_tangent_p, mlir.lower_fun(_evaluate))

@@ -1,0 +1,13 @@
+"""Convolution and pooling over volumes of shape `(*batch, D, H, W, C)`."""
+
+from layerkit.conv3d.convolution.functions import conv3d, conv3d_kernel_grad, conv_transpose3d
+from layerkit.conv3d.pooling.functions import avg_pool3d, max_pool3d, max_unpool3d
+
+__all__ = [
+    "avg_pool3d",
+    "conv3d",
+    "conv3d_kernel_grad",
+    "conv_transpose3d",
+    "max_pool3d",
+    "max_unpool3d",
+]

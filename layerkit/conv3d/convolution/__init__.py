@@ -1,0 +1,1 @@
+"""3D convolution, its transpose and its kernel gradient."""

@@ -1,0 +1,6 @@
+"""layerkit's modules for Flax Linen, with the parameter names of the NNX ones."""
+
+from layerkit.linen.conv3d import AvgPool3D, Conv3D, ConvTranspose3D, MaxPool3D
+from layerkit.linen.norm import BatchNorm
+
+__all__ = ["AvgPool3D", "BatchNorm", "Conv3D", "ConvTranspose3D", "MaxPool3D"]

@@ -1,0 +1,88 @@
+"""Normalisation in the plainest JAX, as two steps: take the moments, then normalise by them.
+
+Statistics and parameters have `x`'s shape without the reduced axes, and float32 at least.
+A `mask` has `x`'s rank and broadcasts to it.
+"""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from layerkit._core.arguments import accumulator_type
+from layerkit._core.dispatch import Backend
+
+Array = jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class NormSpec:
+    axes: tuple[int, ...]
+    epsilon: float
+    backend: Backend
+
+    def spread(self, statistic: Array) -> Array:
+        """Gives a statistic the rank of `x`."""
+        return jnp.expand_dims(statistic, self.axes)
+
+
+def count(spec: NormSpec, x: Array, mask: Array | None) -> Array | np.ndarray:
+    """How many entries reach each statistic."""
+    dtype = accumulator_type(x.dtype)
+    shape = x.shape if mask is None else mask.shape
+    copies = math.prod(x.shape[axis] for axis in spec.axes if mask is None or shape[axis] == 1)
+    if mask is None:
+        return np.asarray(copies, dtype)
+    return mask.sum(spec.axes).astype(dtype) * float(copies)
+
+
+def visible(values: Array, mask: Array | None) -> Array:
+    """Zeros what the mask hides. A product with the mask would let NaN through."""
+    return values if mask is None else jnp.where(mask, values, 0)
+
+
+def centred(spec: NormSpec, x: Array, mean: Array, mask: Array | None) -> Array:
+    return visible(x - spec.spread(mean), mask)
+
+
+def moments(spec: NormSpec, x: Array, mask: Array | None) -> tuple[Array, Array]:
+    """The mean and the biased variance, in two passes. Both are zero where nothing is visible."""
+    x = x.astype(accumulator_type(x.dtype))
+    divisor = jnp.maximum(count(spec, x, mask), 1)
+    mean = visible(x, mask).sum(spec.axes) / divisor
+    return mean, jnp.square(centred(spec, x, mean, mask)).sum(spec.axes) / divisor
+
+
+def gain(spec: NormSpec, var: Array, scale: Array) -> Array:
+    return scale * lax.rsqrt(var + spec.epsilon)
+
+
+def normalize(
+    spec: NormSpec, x: Array, mean: Array, var: Array, scale: Array, bias: Array, mask: Array | None
+) -> Array:
+    return affine(spec, x, mean, gain(spec, var, scale), bias, mask)
+
+
+def affine(
+    spec: NormSpec, x: Array, mean: Array, gain: Array, bias: Array, mask: Array | None
+) -> Array:
+    """`(x − mean)·gain + bias`, in which hidden entries depend on `x` alone."""
+
+    def apply(x: Array, mean: Array, gain: Array, bias: Array) -> Array:
+        return (x - spec.spread(mean)) * spec.spread(gain) + spec.spread(bias)
+
+    y = apply(visible(x, mask), mean, gain, bias)
+    if mask is not None:
+        y = jnp.where(mask, y, apply(x, *lax.stop_gradient((mean, gain, bias))))
+    return y.astype(x.dtype)
+
+
+def gradient_sums(
+    spec: NormSpec, dy: Array, x: Array, mean: Array, mask: Array | None
+) -> tuple[Array, Array]:
+    """`Σ dy` and `Σ dy·(x − mean)`, over the visible entries."""
+    dy = visible(dy.astype(mean.dtype), mask)
+    return dy.sum(spec.axes), (dy * centred(spec, x, mean, mask)).sum(spec.axes)

@@ -1,0 +1,200 @@
+"""The public batch norms: they check their arguments, and hand a `NormSpec` to the rules."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from layerkit._core import arguments
+from layerkit._core.autodiff import vary_together
+from layerkit._core.dispatch import Implementation, choose_backend
+from layerkit.norm import definition, gradient
+from layerkit.norm.definition import NormSpec
+
+Axes = int | Sequence[int]
+
+
+class Statistics(NamedTuple):
+    mean: jax.Array
+    var: jax.Array
+    entries: jax.Array
+
+
+def batch_norm_train(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    reduction_axes: Axes | None = None,
+    epsilon: float = 1e-5,
+    mask: ArrayLike | None = None,
+    axis_name: Hashable | None = None,
+    implementation: Implementation = None,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Normalises `x` by its own statistics (Ioffe and Szegedy 2015).
+
+    `y = (x − mean) / √(var + epsilon) · scale + bias`. Gradients flow through all three results.
+
+    Args:
+      x: an array of any rank.
+      scale: `x`'s shape without the reduced axes.
+      bias: likewise.
+      reduction_axes: by default every axis but the last.
+      epsilon: added to the variance.
+      mask: broadcasts to `x`. An entry where it is false, even a NaN, is normalised like the
+        rest, but reaches neither the statistics nor any gradient but its own.
+      axis_name: an axis of `vmap` or `shard_map` to take the statistics over too. Each shard
+        weighs as much as it has visible entries.
+      implementation: `"native"`, `"xla"`, or None for the fastest on the platform.
+
+    Returns:
+      `(y, mean, var)`. The variance is biased. Both statistics are float32 at least, and zero
+      where no entry is visible.
+
+    Examples:
+      >>> y, mean, var = batch_norm_train(jnp.array([[1.0], [5.0]]), epsilon=0.0)
+      >>> y.ravel().tolist(), mean.tolist(), var.tolist()
+      ([-1.0, 1.0], [3.0], [4.0])
+    """
+    y, statistics = train(
+        "batch_norm_train", x, scale, bias, reduction_axes, epsilon, mask, axis_name, implementation
+    )
+    return y, statistics.mean, statistics.var
+
+
+def batch_norm_inference(
+    x: ArrayLike,
+    mean: ArrayLike,
+    var: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    reduction_axes: Axes | None = None,
+    epsilon: float = 1e-5,
+) -> jax.Array:
+    """Normalises `x` by given statistics: `(x − mean) / √(var + epsilon) · scale + bias`.
+
+    `mean` and `var` are shaped like `scale`, and do not affect the result's type. The other
+    arguments are those of `batch_norm_train`.
+
+    Examples:
+      >>> mean, var = jnp.array([3.0]), jnp.array([4.0])
+      >>> batch_norm_inference(jnp.array([[7.0]]), mean, var, epsilon=0.0).tolist()
+      [[2.0]]
+    """
+    op = "batch_norm_inference"
+    spec, x, scale, bias = _check(op, x, scale, bias, reduction_axes, epsilon, None)
+    mean, var = (
+        _per_feature(op, name, value, x, spec.axes).astype(scale.dtype)
+        for name, value in (("mean", mean), ("var", var))
+    )
+    return gradient.normalize(spec, x, mean, var, scale, bias, None)
+
+
+def train(
+    op: str,
+    x: ArrayLike,
+    scale: ArrayLike | None,
+    bias: ArrayLike | None,
+    reduction_axes: Axes | None,
+    epsilon: float,
+    mask: ArrayLike | None,
+    axis_name: Hashable | None,
+    implementation: Implementation,
+) -> tuple[jax.Array, Statistics]:
+    """`batch_norm_train`, which also tells how many entries the statistics stand for."""
+    spec, x, scale, bias = _check(op, x, scale, bias, reduction_axes, epsilon, implementation)
+    mask = None if mask is None else _check_mask(op, mask, x)
+    mean, var = gradient.moments(spec, x, mask)
+    statistics = Statistics(mean, var, jnp.asarray(definition.count(spec, x, mask)))
+    if axis_name is not None:
+        statistics = _across_shards(op, statistics, axis_name)
+    y = gradient.normalize(spec, x, statistics.mean, statistics.var, scale, bias, mask)
+    return y, statistics
+
+
+def _across_shards(op: str, shard: Statistics, axis_name: Hashable) -> Statistics:
+    """Merges means and variances as Chan et al. (1979) do, without squaring a large mean."""
+    try:
+        lax.axis_size(axis_name)
+    except NameError as error:
+        raise ValueError(
+            f"{op}: axis_name {axis_name!r} is not bound. Call it inside a jax.vmap or "
+            "jax.shard_map over that axis; under jax.jit alone, leave axis_name out."
+        ) from error
+    shard = vary_together(shard)
+    entries = lax.psum(shard.entries, axis_name)
+    weight = shard.entries / jnp.maximum(entries, 1)
+    mean = lax.psum(weight * shard.mean, axis_name)
+    var = lax.psum(weight * (shard.var + jnp.square(shard.mean - mean)), axis_name)
+    return Statistics(mean, var, entries)
+
+
+def check_axes(op: str, name: str, axes: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Returns axes of an array of `shape`, sorted and counted from the front."""
+    entries = tuple(axes) if arguments.is_sequence(axes) else (axes,)
+    numbers = [arguments.integer(op, name, entry, minimum=None) for entry in entries]
+    rank = len(shape)
+    distinct = {number % rank for number in numbers if -rank <= number < rank}
+    if len(distinct) != len(numbers):
+        raise ValueError(
+            f"{op}: {name} is {axes!r}, but x has shape {shape}. "
+            f"Pass distinct axes from {-rank} to {rank - 1}."
+        )
+    return tuple(sorted(distinct))
+
+
+def _check(
+    op: str,
+    x: ArrayLike,
+    scale: ArrayLike | None,
+    bias: ArrayLike | None,
+    reduction_axes: Axes | None,
+    epsilon: float,
+    implementation: Implementation,
+) -> tuple[NormSpec, jax.Array, jax.Array, jax.Array]:
+    """Returns `x` in the result's type, and a scale and a bias in that of the statistics."""
+    x = arguments.as_array(op, "x", x)
+    if reduction_axes is None:
+        reduction_axes = range(x.ndim - 1)
+    axes = check_axes(op, "reduction_axes", reduction_axes, x.shape)
+    scale = None if scale is None else _per_feature(op, "scale", scale, x, axes)
+    bias = None if bias is None else _per_feature(op, "bias", bias, x, axes)
+    dtype = arguments.float_type(x, scale, bias)
+    wide, shape = arguments.accumulator_type(dtype), _feature_shape(x, axes)
+    epsilon = arguments.real(op, "epsilon", epsilon, minimum=0.0)
+    return (
+        NormSpec(axes, epsilon, choose_backend(op, implementation, dtype)),
+        x.astype(dtype),
+        jnp.ones(shape, wide) if scale is None else scale.astype(wide),
+        jnp.zeros(shape, wide) if bias is None else bias.astype(wide),
+    )
+
+
+def _feature_shape(x: jax.Array, axes: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
+
+
+def _per_feature(op: str, name: str, value: Any, x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    array = arguments.as_array(op, name, value)
+    if array.shape != _feature_shape(x, axes):
+        raise ValueError(
+            f"{op}: {name} has shape {array.shape}, but x of shape {x.shape}, reduced over "
+            f"{axes}, needs {_feature_shape(x, axes)}. layerkit is channels-last: if x is "
+            "(N, C, ...), use jnp.moveaxis(x, 1, -1), or set reduction_axes."
+        )
+    return array
+
+
+def _check_mask(op: str, mask: ArrayLike, x: jax.Array) -> jax.Array:
+    mask = arguments.as_array(op, "mask", mask)
+    shape = (1,) * (x.ndim - mask.ndim) + mask.shape
+    if len(shape) != x.ndim or any(m not in (1, n) for m, n in zip(shape, x.shape, strict=True)):
+        raise ValueError(
+            f"{op}: mask of shape {mask.shape} does not broadcast to x of shape {x.shape}. "
+            "For a mask without the channel axis, pass mask[..., None]."
+        )
+    return mask.astype(bool).reshape(shape)

@@ -1,0 +1,58 @@
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+from layerkit._core import native
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_num_cpu_devices", 2)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=15,
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
+)
+settings.load_profile("seeded")
+
+
+def _select(name, monkeypatch):
+    if name == "xla":
+        return "xla"
+    monkeypatch.setenv("LAYERKIT_INSTRUCTION_SET", name)
+    return "native"
+
+
+def pytest_generate_tests(metafunc):
+    # Without the native kernels this raises, and so the suite fails.
+    if "implementation" in metafunc.fixturenames:
+        metafunc.parametrize("implementation", ["xla", *native.instruction_sets()], indirect=True)
+    if "instruction_set" in metafunc.fixturenames:
+        metafunc.parametrize("instruction_set", native.instruction_sets(), indirect=True)
+
+
+@pytest.fixture
+def implementation(request, monkeypatch):
+    """Runs a test on plain JAX, and natively on every instruction set of this CPU."""
+    return _select(request.param, monkeypatch)
+
+
+@pytest.fixture
+def instruction_set(request, monkeypatch):
+    """Runs a test with the native kernels of every instruction set of this CPU."""
+    _select(request.param, monkeypatch)
+    return request.param
+
+
+@pytest.fixture(params=["xla", "native"])
+def either_implementation(request):
+    """For tests of the Python side, which is the same for every instruction set."""
+    return request.param
+
+
+@pytest.fixture
+def float64():
+    with jax.enable_x64(True):
+        yield
