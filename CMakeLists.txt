@@ -1,0 +1,55 @@
+cmake_minimum_required(VERSION 3.20)
+project(layerkit LANGUAGES NONE)
+
+# Without a compiler the package still installs, and runs on plain JAX.
+include(CheckLanguage)
+check_language(CXX)
+if(CMAKE_CXX_COMPILER)
+  enable_language(CXX)
+endif()
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang" OR WIN32)
+  message(WARNING "No GCC or Clang was found: layerkit is built without its native kernels.")
+  return()
+endif()
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=fast -fno-math-errno)
+include_directories(csrc)
+
+find_package(Threads REQUIRED)
+find_package(Python REQUIRED COMPONENTS Interpreter)
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c "import jaxlib; print(jaxlib.__path__[0], end='')"
+  OUTPUT_VARIABLE JAXLIB_DIR COMMAND_ERROR_IS_FATAL ANY)
+
+# XLA's headers are slow to compile and need no vector instructions, so they are compiled once.
+add_library(handlers OBJECT csrc/handlers.cc)
+target_include_directories(handlers SYSTEM PRIVATE ${JAXLIB_DIR}/include)
+
+file(GLOB KERNEL_SOURCES CONFIGURE_DEPENDS csrc/*/*.cc)
+
+# One library for each instruction set, so that the linker cannot share an inline function
+# between them.
+function(add_kernels instruction_set)
+  set(target kernels_${instruction_set})
+  add_library(${target} MODULE ${KERNEL_SOURCES})
+  target_compile_options(${target} PRIVATE ${ARGN})
+  target_link_libraries(${target} PRIVATE handlers Threads::Threads)
+  set_target_properties(${target} PROPERTIES PREFIX "" SUFFIX ".so")
+  install(TARGETS ${target} LIBRARY DESTINATION layerkit/_kernels)
+endfunction()
+
+option(LAYERKIT_EMULATE_AVX512 "Build the baseline with AVX-512's tiles, to test their logic" OFF)
+if(LAYERKIT_EMULATE_AVX512)
+  add_kernels(baseline -DLAYERKIT_EMULATE_AVX512)
+else()
+  add_kernels(baseline)
+endif()
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(avx2 -mavx2 -mfma)
+  add_kernels(avx512 -mavx2 -mfma -mavx512f -mavx512vl -mavx512dq -mavx512bw)
+endif()

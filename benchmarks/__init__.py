@@ -1,0 +1,1 @@
+"""Benchmarks of layerkit against its peers. Run them with `make bench`."""

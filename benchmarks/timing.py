@@ -1,0 +1,81 @@
+"""Times layerkit beside its peers, in turns, in one process."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+ROUNDS = 5
+TURN_SECONDS = 0.15
+# After a turn, a thread pool spins for a while, and would slow the next contender.
+PAUSE_SECONDS = 0.05
+# A peer this many times behind the best one cannot catch up, and sits out the later rounds.
+HOPELESS = 3.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    """`run` is what is timed. `results` turns its value into arrays in layerkit's layout."""
+
+    run: Callable[[], Any]
+    results: Callable[[Any], Any] = lambda value: value
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """`build` returns our contender and the peers by name. Their results must agree."""
+
+    name: str
+    build: Callable[[], tuple[Contender, Mapping[str, Contender]]]
+    # Rows that share a group also get a geometric mean.
+    groups: tuple[str, ...] = ()
+    # Relative to the largest entry of each result.
+    tolerance: float = 1e-3
+
+
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    ours: float
+    peers: dict[str, float]
+
+    @property
+    def ratio(self) -> float:
+        return min(self.peers.values()) / self.ours
+
+
+def jitted(function: Callable[..., Any], *args: Any) -> Contender:
+    compiled, args = jax.jit(function), jax.device_put(args)
+    return Contender(lambda: jax.block_until_ready(compiled(*args)))
+
+
+def measure(row: Row, *, without: tuple[str, ...] = ()) -> Timing:
+    """Checks that all agree, then returns each one's least time in seconds."""
+    ours, peers = row.build()
+    peers = {name: peer for name, peer in peers.items() if not name.startswith(without)}
+    expected = jax.tree.leaves(ours.results(ours.run()))
+    for name, peer in peers.items():
+        for mine, theirs in zip(expected, jax.tree.leaves(peer.results(peer.run())), strict=True):
+            limit = row.tolerance * np.abs(mine).max()
+            np.testing.assert_allclose(theirs, mine, 0, limit, err_msg=f"{row.name}: {name}")
+    del expected
+
+    our_time, times = np.inf, dict.fromkeys(peers, np.inf)
+    for _ in range(ROUNDS):
+        our_time = min(our_time, _turn(ours))
+        limit = HOPELESS * min(times.values())
+        for name, peer in peers.items():
+            if times[name] <= limit:
+                times[name] = min(times[name], _turn(peer))
+    return Timing(our_time, times)
+
+
+def _turn(contender: Contender) -> float:
+    time.sleep(PAUSE_SECONDS)
+    least, deadline = np.inf, time.perf_counter() + TURN_SECONDS
+    while (start := time.perf_counter()) < deadline:
+        contender.run()
+        least = min(least, time.perf_counter() - start)
+    return least

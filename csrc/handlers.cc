@@ -1,0 +1,125 @@
+// The one XLA handler. It finds a kernel by name, and runs it over the axes that vmap added.
+#include <exception>
+#include <string>
+
+#include "kernel.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace layerkit {
+namespace {
+
+namespace ffi = xla::ffi;
+
+// A buffer whose leading axes come from vmap. One of length 1 is shared along that axis.
+struct MappedBuffer {
+  MappedBuffer(const ffi::AnyBuffer& buffer, Index mapped_rank)
+      : mapped(buffer.dimensions().begin(), buffer.dimensions().begin() + mapped_rank),
+        first{buffer.untyped_data(),
+              {buffer.dimensions().begin() + mapped_rank, buffer.dimensions().end()}},
+        slice_bytes(first.size() * ffi::ByteWidth(buffer.element_type())) {}
+
+  Index slices() const { return Tensor{nullptr, mapped}.size(); }
+
+  Tensor slice(const std::vector<Index>& extents, Index index) const {
+    Index offset = 0, stride = slice_bytes;
+    for (size_t axis = mapped.size(); axis-- > 0; index /= extents[axis]) {
+      if (mapped[axis] != 1) offset += index % extents[axis] * stride;
+      stride *= mapped[axis];
+    }
+    return {first.as<char>() + offset, first.shape};
+  }
+
+  std::vector<Index> mapped;
+  Tensor first;
+  Index slice_bytes;
+};
+
+using Buffers = std::vector<MappedBuffer>;
+
+void run_mapped(Kernel kernel, Call call, const Buffers& inputs, const Buffers& results,
+                size_t sample_inputs) {
+  const auto is_empty = [](const MappedBuffer& each) { return each.slice_bytes == 0; };
+  const Index slices = results[0].slices();
+  if (slices == 0 || std::all_of(results.begin(), results.end(), is_empty)) return;
+
+  bool is_one_batch = sample_inputs > 0;
+  for (size_t input = 0; input < inputs.size(); ++input) {
+    is_one_batch &= inputs[input].slices() == (input < sample_inputs ? slices : 1);
+  }
+  for (Index index = 0; index < (is_one_batch ? 1 : slices); ++index) {
+    call.inputs.clear();
+    call.results.clear();
+    for (const auto& each : inputs) call.inputs.push_back(each.slice(results[0].mapped, index));
+    for (const auto& each : results) call.results.push_back(each.slice(results[0].mapped, index));
+    if (is_one_batch) {
+      for (size_t input = 0; input < sample_inputs; ++input) call.inputs[input].shape[0] *= slices;
+      for (Tensor& result : call.results) result.shape[0] *= slices;
+    }
+    kernel(call);
+  }
+}
+
+ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
+                  std::string_view name, ffi::Span<const int64_t> options,
+                  int64_t first_result_rank, int64_t sample_inputs) {
+  const auto kernel = kernels().find(name);
+  if (kernel == kernels().end()) {
+    return ffi::Error::Internal("layerkit's native library is out of date: it has no kernel " +
+                                std::string(name) + ". Reinstall layerkit.");
+  }
+  try {
+    const auto result = [&](size_t index) { return *rets.get<ffi::AnyBuffer>(index).value(); };
+    const Index mapped_rank = result(0).dimensions().size() - first_result_rank;
+    Buffers inputs, results;
+    for (size_t index = 0; index < args.size(); ++index) {
+      inputs.emplace_back(args.get<ffi::AnyBuffer>(index).value(), mapped_rank);
+    }
+    for (size_t index = 0; index < rets.size(); ++index) {
+      results.emplace_back(result(index), mapped_rank);
+    }
+    const Workers workers(pool.num_threads(),
+                          [&](std::function<void()> task) { pool.Schedule(std::move(task)); });
+    const FlushSubnormals flush;
+    run_mapped(kernel->second, {{}, {}, {options.begin(), options.end()}, workers}, inputs, results,
+               sample_inputs);
+  } catch (const std::exception& error) {
+    return ffi::Error(ffi::ErrorCode::kResourceExhausted,
+                      "layerkit's " + std::string(name) + " failed: " + error.what());
+  }
+  return ffi::Error::Success();
+}
+
+XLA_FFI_DEFINE_HANDLER(kHandler, handle,
+                       ffi::Ffi::Bind()
+                           .Ctx<ffi::ThreadPool>()
+                           .RemainingArgs()
+                           .RemainingRets()
+                           .Attr<std::string_view>("kernel")
+                           .Attr<ffi::Span<const int64_t>>("options")
+                           .Attr<int64_t>("first_result_rank")
+                           .Attr<int64_t>("sample_inputs"));
+
+}  // namespace
+}  // namespace layerkit
+
+#pragma GCC visibility push(default)
+
+extern "C" XLA_FFI_Error* layerkit_handler(XLA_FFI_CallFrame* frame) {
+  return layerkit::kHandler(frame);
+}
+
+// The features are those that CMakeLists.txt compiles each library for.
+extern "C" int layerkit_cpu_supports(const char* instruction_set) {
+  const std::string_view name = instruction_set;
+#if defined(__x86_64__)
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (name == "avx2") return avx2;
+  if (name == "avx512") {
+    return avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw");
+  }
+#endif
+  return name == "baseline";
+}
+
+#pragma GCC visibility pop

@@ -1,0 +1,54 @@
+// What a kernel sees of a call. It knows nothing of XLA; handlers.cc translates.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <map>
+#include <string_view>
+#include <vector>
+
+#include "parallel.h"
+
+namespace layerkit {
+
+// Sizes and offsets have 64 bits: an array may exceed 4 GiB.
+using Index = int64_t;
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+// A dense array in row-major order. The Python side vouches for its type and shape.
+struct Tensor {
+  void* data;
+  std::vector<Index> shape;
+
+  template <typename T = float>
+  T* as() const {
+    return static_cast<T*>(data);
+  }
+  Index size() const {
+    Index product = 1;
+    for (Index length : shape) product *= length;
+    return product;
+  }
+};
+
+struct Call {
+  std::vector<Tensor> inputs;
+  std::vector<Tensor> results;
+  std::vector<Index> options;
+  const Workers& workers;
+};
+
+using Kernel = void (*)(const Call&);
+
+inline std::map<std::string_view, Kernel>& kernels() {
+  static std::map<std::string_view, Kernel> by_name;
+  return by_name;
+}
+
+// Offers the function `name` to Python's `Library.call`. It is not called if every result is empty.
+#define LAYERKIT_KERNEL(name) \
+  [[maybe_unused]] const bool name##_is_registered = kernels().emplace(#name, name).second
+
+}  // namespace layerkit

@@ -1,0 +1,95 @@
+// Parallel loops on a thread pool that the caller may itself be running on.
+//
+// Waiting for a task to start, or at a barrier, could deadlock there. So the caller and its helpers
+// claim iterations from one counter, the caller waits only for iterations that were claimed, and a
+// helper that starts late finds none and leaves.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <thread>
+
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
+
+namespace layerkit {
+
+// Subnormal numbers count as zero within its scope, as they do in XLA's own code. On many CPUs they
+// would be a hundred times slower.
+class FlushSubnormals {
+ public:
+#if defined(__x86_64__)
+  FlushSubnormals() : saved_(_mm_getcsr()) { _mm_setcsr(saved_ | kFlushResults | kFlushOperands); }
+  ~FlushSubnormals() { _mm_setcsr(saved_); }
+
+ private:
+  static constexpr unsigned kFlushResults = 1 << 15, kFlushOperands = 1 << 6;
+  unsigned saved_;
+#elif defined(__aarch64__)
+  FlushSubnormals() {
+    asm volatile("mrs %0, fpcr" : "=r"(saved_));
+    asm volatile("msr fpcr, %0" : : "r"(saved_ | kFlushToZero));
+  }
+  ~FlushSubnormals() { asm volatile("msr fpcr, %0" : : "r"(saved_)); }
+
+ private:
+  static constexpr uint64_t kFlushToZero = 1 << 24;
+  uint64_t saved_;
+#else
+  FlushSubnormals() {}
+#endif
+};
+
+class Workers {
+ public:
+  using Schedule = std::function<void(std::function<void()>)>;
+
+  Workers(int64_t count, Schedule schedule)
+      : count_(std::max<int64_t>(count, 1)), schedule_(std::move(schedule)) {}
+
+  // How many threads a loop of so many iterations runs on at most, the caller included.
+  int64_t count(int64_t iterations = INT64_MAX) const { return std::min(count_, iterations); }
+
+  // Calls body(iteration, worker) for every iteration. They start in ascending order. No two
+  // threads share a `worker`, which is less than count(iterations). `body` must not throw.
+  template <typename Body>
+  void parallel_for(int64_t iterations, const Body& body) const {
+    const FlushSubnormals flush;
+    if (count(iterations) <= 1) {
+      for (int64_t iteration = 0; iteration < iterations; ++iteration) body(iteration, int64_t{0});
+      return;
+    }
+    const auto progress = std::make_shared<Progress>();
+    // `body` dies with the caller's frame, so it is touched only after a successful claim.
+    const auto work = [progress, iterations, loop = &body](int64_t worker) {
+      for (int64_t iteration; (iteration = progress->claimed++) < iterations;) {
+        (*loop)(iteration, worker);
+        progress->finished.fetch_add(1, std::memory_order_release);
+      }
+    };
+    for (int64_t worker = 1; worker < count(iterations); ++worker) {
+      schedule_([work, worker] {
+        const FlushSubnormals helper_flush;
+        work(worker);
+      });
+    }
+    work(0);
+    while (progress->finished.load(std::memory_order_acquire) < iterations) {
+      std::this_thread::yield();
+    }
+  }
+
+ private:
+  struct Progress {
+    std::atomic<int64_t> claimed{0}, finished{0};
+  };
+
+  int64_t count_;
+  Schedule schedule_;
+};
+
+}  // namespace layerkit

@@ -1,0 +1,158 @@
+// Max pooling and its gradient, with channels in the lanes.
+//
+// Both are bound by memory, so a task takes whole rows, in order, and writes each once. The forward
+// pass goes window, channels, taps, with the best value and its tap in registers. The gradient goes
+// by rows of the input, and fetches what the windows over each row give it: overlapping windows
+// then need no locks, and are summed in a fixed order.
+#include "geometry.h"
+#include "simd.h"
+
+namespace layerkit {
+namespace {
+
+// Enough work to outweigh claiming a task.
+constexpr Index kTaskFloats = 1 << 15;
+// Independent chains of compare and select, which hide each other's latency.
+constexpr int kVectorsAtOnce = 4;
+
+template <typename Body>
+void for_each_row(const Workers& workers, const Tensor& volume, Index row_work, const Body& body) {
+  const Index depth = volume.shape[1], height = volume.shape[2];
+  const Index rows = volume.shape[0] * depth * height;
+  const Index task_rows = ceil_div(kTaskFloats, row_work);
+  workers.parallel_for(ceil_div(rows, task_rows), [&](Index task, Index) {
+    for (Index row = task * task_rows; row < std::min(rows, (task + 1) * task_rows); ++row) {
+      body(row, row / height / depth, row / height % depth, row % height);
+    }
+  });
+}
+
+Range taps_inside(const WindowAxis& axis, Index output) {
+  return inside(axis.input(output, 0), axis.dilation, axis.window, axis.size);
+}
+
+// The part of one window that lies inside the input.
+struct Window {
+  const float* first;
+  Index first_tap;
+  std::array<Index, 3> counts, pitches, tap_pitches;
+};
+
+// Winners travel in float vectors, as bits. The last vector holds only `last_lanes` channels.
+template <int kVectors>
+LAYERKIT_INLINE void pool_window(const Window& window, Index channel, Index last_lanes, float* y,
+                                 float* winners) {
+  const auto lanes = [&](int v) { return v + 1 < kVectors ? kLanes : last_lanes; };
+  Vec best[kVectors];
+  IntVec winner[kVectors];
+  unrolled<kVectors>([&](auto v) {
+    best[v] = splat(-__builtin_inff());
+    winner[v] = IntVec{} + static_cast<int32_t>(window.first_tap);
+  });
+  for (Index d = 0; d < window.counts[0]; ++d) {
+    for (Index h = 0; h < window.counts[1]; ++h) {
+      const float* x = window.first + d * window.pitches[0] + h * window.pitches[1] + channel;
+      IntVec tap = IntVec{} + static_cast<int32_t>(window.first_tap + d * window.tap_pitches[0] +
+                                                   h * window.tap_pitches[1]);
+      for (Index w = 0; w < window.counts[2]; ++w, tap += 1) {
+        unrolled<kVectors>([&](auto v) LAYERKIT_INLINE_LAMBDA {
+          const Vec value = load(x + w * window.pitches[2] + v * kLanes, lanes(v));
+          // A tie keeps the earlier tap, and so does a NaN that is already there.
+          const IntVec keep = (value <= best[v]) | (best[v] != best[v]);
+          best[v] = keep < 0 ? best[v] : value;
+          winner[v] = keep < 0 ? winner[v] : tap;
+        });
+      }
+    }
+  }
+  unrolled<kVectors>([&](auto v) {
+    store(y + channel + v * kLanes, best[v], lanes(v));
+    store(winners + channel + v * kLanes, Vec(winner[v]), lanes(v));
+  });
+}
+
+// x -> y, winners
+void max_pool(const Call& call) {
+  const Tensor &x = call.inputs[0], &y = call.results[0];
+  const Geometry axes = read_geometry(call, x, y);
+  const WindowAxis &depth = axes[0], &height = axes[1], &width = axes[2];
+  const Index channels = x.shape[4], x_row = width.size * channels;
+  const Index row_work = width.output_size * channels * depth.window * height.window * width.window;
+  for_each_row(call.workers, y, row_work, [&](Index row, Index sample, Index od, Index oh) {
+    const Range ds = taps_inside(depth, od), hs = taps_inside(height, oh);
+    const Index plane = sample * depth.size + depth.input(od, ds.first);
+    const float* source = x.as() + (plane * height.size + height.input(oh, hs.first)) * x_row;
+    for (Index ow = 0; ow < width.output_size; ++ow) {
+      const Range ws = taps_inside(width, ow);
+      const Window window{source + width.input(ow, ws.first) * channels,
+                          (ds.first * height.window + hs.first) * width.window + ws.first,
+                          {ds.size(), hs.size(), ws.size()},
+                          {depth.dilation * height.size * x_row, height.dilation * x_row,
+                           width.dilation * channels},
+                          {height.window * width.window, width.window, 1}};
+      const Index at = (row * width.output_size + ow) * channels;
+      for (Index channel = 0; channel < channels; channel += kVectorsAtOnce * kLanes) {
+        const Index count = std::min(channels - channel, kVectorsAtOnce * kLanes);
+        as_constant<1, kVectorsAtOnce>(ceil_div(count, kLanes), [&](auto vectors) {
+          pool_window<vectors>(window, channel, count - (vectors - 1) * kLanes, y.as() + at,
+                               call.results[1].as() + at);
+        });
+      }
+    }
+  });
+}
+
+// Calls body(output, tap) for each window that holds `input`.
+template <typename Body>
+void for_each_window_over(const WindowAxis& axis, Index input, const Body& body) {
+  const Index last = std::min((input + axis.low) / axis.stride, axis.output_size - 1);
+  for (Index output = last; output >= 0; --output) {
+    const Index distance = input - axis.input(output, 0);
+    if (distance >= axis.window * axis.dilation) break;
+    if (distance % axis.dilation == 0) body(output, distance / axis.dilation);
+  }
+}
+
+// Adds to one row of dx what one row of windows gives it through the taps from `first_tap` on.
+void add_row(WindowAxis width, Index channels, Index first_tap, const float* dy,
+             const float* winners, float* dx) {
+  for (Index ow = 0; ow < width.output_size; ++ow, dy += channels, winners += channels) {
+    const Range taps = taps_inside(width, ow);
+    for (Index tap = taps.first; tap < taps.end; ++tap) {
+      float* voxel = dx + width.input(ow, tap) * channels;
+      const IntVec number = IntVec{} + static_cast<int32_t>(first_tap + tap);
+      for (Index channel = 0; channel < channels; channel += kLanes) {
+        const Index lanes = channels - channel;
+        const IntVec won = IntVec(load(winners + channel, lanes)) == number;
+        const Vec share = Vec(IntVec(load(dy + channel, lanes)) & won);
+        store(voxel + channel, load(voxel + channel, lanes) + share, lanes);
+      }
+    }
+  }
+}
+
+// dy, winners -> dx
+void add_at_winners(const Call& call) {
+  const Tensor &dy = call.inputs[0], &winners = call.inputs[1], &dx = call.results[0];
+  const Geometry axes = read_geometry(call, dx, dy);
+  const WindowAxis &depth = axes[0], &height = axes[1], &width = axes[2];
+  const Index channels = dx.shape[4], dx_row = width.size * channels;
+  for_each_row(call.workers, dx, dx_row, [&](Index row, Index sample, Index d, Index h) {
+    float* target = dx.as() + row * dx_row;
+    std::fill_n(target, dx_row, 0.0f);
+    for_each_window_over(depth, d, [&](Index od, Index td) {
+      for_each_window_over(height, h, [&](Index oh, Index th) {
+        const Index window_row = (sample * depth.output_size + od) * height.output_size + oh;
+        const Index at = window_row * width.output_size * channels;
+        add_row(width, channels, (td * height.window + th) * width.window, dy.as() + at,
+                winners.as() + at, target);
+      });
+    });
+  });
+}
+
+LAYERKIT_KERNEL(max_pool);
+LAYERKIT_KERNEL(add_at_winners);
+
+}  // namespace
+}  // namespace layerkit

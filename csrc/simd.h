@@ -1,0 +1,114 @@
+// The widest vector of floats that this build may use, through GCC's vector extensions.
+#pragma once
+
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+#include "kernel.h"
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#define LAYERKIT_INLINE inline __attribute__((always_inline))
+#define LAYERKIT_INLINE_LAMBDA __attribute__((always_inline))
+
+namespace layerkit {
+
+#if defined(__AVX512F__) || defined(LAYERKIT_EMULATE_AVX512)
+constexpr Index kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr Index kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr Index kLanes = 4, kRegisters = 32;
+#else
+constexpr Index kLanes = 4, kRegisters = 16;
+#endif
+
+using Vec = float __attribute__((vector_size(kLanes * sizeof(float))));
+using IntVec = int32_t __attribute__((vector_size(kLanes * sizeof(float))));
+
+// Typed, unlike memcpy, so that the compiler knows that a store changes no pointer or index.
+typedef float UnalignedVec __attribute__((vector_size(sizeof(Vec)), aligned(sizeof(float))));
+
+LAYERKIT_INLINE Vec splat(float value) { return value - Vec{}; }
+LAYERKIT_INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
+LAYERKIT_INLINE void store(float* to, Vec value) { *reinterpret_cast<UnalignedVec*>(to) = value; }
+
+#if defined(__AVX2__) && !defined(__AVX512F__)
+LAYERKIT_INLINE __m256i first_lanes(Index count) {
+  return __m256i(IntVec{0, 1, 2, 3, 4, 5, 6, 7} < static_cast<int32_t>(count));
+}
+#endif
+
+// Reads `count` floats, or kLanes if that is less. The other lanes are zero.
+LAYERKIT_INLINE Vec load(const float* from, Index count) {
+  if (__builtin_expect(count >= kLanes, true)) return load(from);
+#if defined(__AVX512F__)
+  return _mm512_maskz_loadu_ps((1u << count) - 1, from);
+#elif defined(__AVX2__)
+  return _mm256_maskload_ps(from, first_lanes(count));
+#else
+  float lanes[kLanes] = {};
+  for (Index lane = 0; lane < count; ++lane) lanes[lane] = from[lane];
+  return load(lanes);
+#endif
+}
+
+// Writes the first `count` lanes, or all if there are fewer.
+LAYERKIT_INLINE void store(float* to, Vec value, Index count) {
+  if (__builtin_expect(count >= kLanes, true)) return store(to, value);
+#if defined(__AVX512F__)
+  _mm512_mask_storeu_ps(to, (1u << count) - 1, value);
+#else
+  // AVX2's masked store is microcoded on AMD.
+  float lanes[kLanes];
+  store(lanes, value);
+  Index done = 0;
+#pragma GCC unroll 4
+  for (Index piece = kLanes / 2; piece > 0; piece /= 2) {
+    if (count & piece) {
+      std::memcpy(to + done, lanes + done, piece * sizeof(float));
+      done += piece;
+    }
+  }
+#endif
+}
+
+LAYERKIT_INLINE float sum_lanes(Vec value) {
+  using Quad = float __attribute__((vector_size(4 * sizeof(float))));
+  Quad quads[kLanes / 4];
+  std::memcpy(quads, &value, sizeof value);
+  Quad sum = quads[0];
+  for (Index quad = 1; quad < kLanes / 4; ++quad) sum += quads[quad];
+  return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
+template <int kValue>
+using Constant = std::integral_constant<int, kValue>;
+
+template <typename Body, int... kIndices>
+LAYERKIT_INLINE void unrolled(const Body& body, std::integer_sequence<int, kIndices...>) {
+  (body(Constant<kIndices>{}), ...);
+}
+
+// Calls body(Constant<i>) for i < kCount, so that arrays indexed by i can live in registers.
+template <int kCount, typename Body>
+LAYERKIT_INLINE void unrolled(const Body& body) {
+  unrolled(body, std::make_integer_sequence<int, kCount>{});
+}
+
+// Calls body(Constant<value>), for a value from kLeast to kMost.
+template <int kLeast, int kMost, typename Body>
+LAYERKIT_INLINE void as_constant(Index value, const Body& body) {
+  if constexpr (kLeast == kMost) {
+    body(Constant<kLeast>{});
+  } else if (value == kLeast) {
+    body(Constant<kLeast>{});
+  } else {
+    as_constant<kLeast + 1, kMost>(value, body);
+  }
+}
+
+}  // namespace layerkit
