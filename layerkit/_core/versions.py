@@ -1,0 +1,24 @@
+"""What differs between JAX 0.10, 0.11 and 0.12."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jax.extend import core
+
+
+def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, Sequence[Any]]:
+    """Returns a jaxpr's equations, and the values of its `constvars`.
+
+    Older versions wrap a `Jaxpr` and its constants in a `ClosedJaxpr`; newer ones have one class.
+    """
+    if isinstance(jaxpr, core.Jaxpr):
+        return jaxpr, getattr(jaxpr, "consts", ())
+    return jaxpr.jaxpr, jaxpr.consts
+
+
+def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
+    """How many of a `scan` equation's inputs are constants, and how many are carries."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    constants, carries, _ = params["ft_in"].unpack()
+    return len(constants), len(carries)

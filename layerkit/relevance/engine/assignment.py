@@ -1,0 +1,85 @@
+"""Gives each layer its name, and each weighted layer its rule."""
+
+import collections
+import fnmatch
+import functools
+
+from layerkit.relevance.composites import Composite
+from layerkit.relevance.engine import treatments
+from layerkit.relevance.engine.graph import Node
+from layerkit.relevance.engine.layers import Layer, Plan
+from layerkit.relevance.rules import Rule, tolerates_inexact_zeros
+
+# The usual names of a module's main array, which add nothing to the module's own.
+_KERNEL_NAMES = ("kernel", "weight", "embedding")
+
+
+def assign(plan: Plan, composite: Composite) -> bool:
+    """Fills the plan's layers in, and says whether a rule needs convolutions with exact zeros."""
+    counts: collections.Counter[str | None] = collections.Counter()
+    for layer in plan.layers():
+        layer.name = _name(layer, counts[layer.kind])
+        counts[layer.kind] += 1
+    weighted = [layer for layer in plan.layers() if layer.chain]
+    _check_used(composite, weighted)
+    exact = False
+    for layer in weighted:
+        assert layer.chain
+        rule = _choose(composite, layer)
+        layer.rule = getattr(rule, "__name__", type(rule).__name__)
+        layer.backward = functools.partial(treatments.weighted, layer.chain, rule)
+        exact |= not tolerates_inexact_zeros(rule)
+    return exact
+
+
+def _choose(composite: Composite, layer: Layer) -> Rule:
+    for pattern, rule in (composite.by_name or {}).items():
+        if fnmatch.fnmatchcase(layer.name, pattern):
+            return rule
+    if composite.first is not None and _is_first(layer):
+        return composite.first
+    return composite.conv if layer.kind == "conv" else composite.dense
+
+
+def _is_first(layer: Layer) -> bool:
+    return not layer.inputs[0].facts.weighted
+
+
+def _check_used(composite: Composite, weighted: list[Layer]) -> None:
+    names = list(dict.fromkeys(layer.name for layer in weighted))
+    for pattern in composite.by_name or ():
+        if not any(fnmatch.fnmatchcase(name, pattern) for name in names):
+            raise ValueError(
+                f"explain: the by_name pattern {pattern!r} matches no weighted layer. "
+                f"Match one of {names}."
+            )
+    if composite.first is not None and weighted and not any(map(_is_first, weighted)):
+        raise ValueError(
+            f"explain: no layer can take the rule first={composite.first!r}, since the first "
+            "layer is also a later step of a scan. Use a composite without first."
+        )
+
+
+def _name(layer: Layer, index: int) -> str:
+    numbered = f"{layer.kind}_{index}"
+    if layer.node is None:
+        return numbered
+    if layer.chain is None and layer.kind != "embedding":
+        return "/".join([*_scopes(layer.node), numbered])
+    node = layer.chain.product if layer.chain else layer.node
+    kernel = layer.chain.kernel if layer.chain else node.inputs[0]
+    parts = (kernel.facts.path or "").split("/")
+    for redundant in (("value",), _KERNEL_NAMES):
+        if parts and parts[-1] in redundant:
+            parts.pop()
+    return "/".join(parts) or "/".join(_scopes(node)) or numbered
+
+
+def _scopes(node: Node) -> list[str]:
+    """The name scopes around an equation, less those of transformations and of `einsum`."""
+    return [
+        scope.name
+        for equation in reversed(node.equations)
+        for scope in equation.source_info.name_stack.stack
+        if type(scope).__name__ == "Scope" and "," not in scope.name and "->" not in scope.name
+    ]

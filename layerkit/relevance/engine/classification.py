@@ -1,0 +1,164 @@
+"""Says which layer ends at an equation, and so which treatment it gets."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import jax.numpy as jnp
+
+from layerkit.relevance.engine import errors, folding, operations, patterns, treatments
+from layerkit.relevance.engine.graph import Graph, Node, Value
+from layerkit.relevance.engine.layers import Backward, Layer
+from layerkit.relevance.engine.operations import BILINEAR, COPIES, ELEMENTWISE, MOVES, SUMS
+
+_GATES = ("gate", "softmax")
+_AFFINE = COPIES | {"add", "sub", "mul", "div", "neg"}
+_KINDS = {
+    **dict.fromkeys(("reduce_window_max", "layerkit_max_pool"), "max_pool"),
+    **dict.fromkeys(("reduce_max", "max"), "max"),
+    **dict.fromkeys(("reduce_min", "min", "reduce_window_min"), "min"),
+    "reduce_window_sum": "avg_pool",
+    "select_n": "where",
+}
+
+
+class Classifier:
+    """Knows a graph's weighted layers, means and activations, which take a forward pass to find."""
+
+    def __init__(self, graph: Graph, attention: str) -> None:
+        self.attention = attention
+        self.chains: dict[Value, folding.Chain] = {}
+        self.means: dict[Value, Node] = {}
+        # For each elementwise function of a single tensor: that tensor, and the simplest name.
+        self.roots: dict[Value, tuple[Value, str | None]] = {}
+        consumers = graph.sole_consumers()
+        for node in graph.nodes:
+            if not node.outputs or node.output in self.chains or node.output in self.means:
+                continue
+            if patterns.is_weighted(node):
+                chain = folding.chain_from(node, consumers)
+                self.chains[chain.output] = chain
+            elif node.name in ("reduce_sum", "reduce_window_sum") and node.output.dependent:
+                count = consumers.get(node.output)
+                if count and count.name == "div" and patterns.is_scaling(count):
+                    self.means[count.output] = node
+            elif node.name in ELEMENTWISE and (root := self._root(node)):
+                self.roots[node.output] = root
+
+    def _root(self, node: Node) -> tuple[Value, str | None] | None:
+        if patterns.adds_position_embedding(node) or patterns.looked_up_tokens(node):
+            return None
+        # A `where` on any other condition chooses between data and a constant.
+        if node.name == "select_n" and node.inputs[0] not in self.roots:
+            return None
+        operands = node.inputs if node.name == "select_n" else node.dependents or node.inputs
+        found = [self.roots.get(v, (v, None)) for v in operands if v.dependent or v in self.roots]
+        if len({root for root, _ in found}) != 1:
+            return None
+        kinds = {kind for _, kind in found}
+        divides = node.name == "div" and node.inputs[1].dependent
+        if node.name not in _AFFINE or len(found) > 1 or divides or "activation" in kinds:
+            return found[0][0], "activation"
+        return found[0][0], kinds.pop() if node.name in COPIES else "affine"
+
+    def layer(self, node: Node) -> Layer:
+        output = node.output
+        if chain := self.chains.get(output):
+            kind = "dense" if chain.product.name == "dot_general" else "conv"
+            # `assignment` gives it its rule, once all layers have their names.
+            return Layer(kind, "", [chain.input], [output], treatments.absorb, node, chain)
+        if total := self.means.get(output):
+            return _share(_KINDS.get(total.name, "mean"), [total, node], total.dependents)
+        if match := patterns.softmax(node):
+            backward = partial(treatments.softmax, match)
+            return _layer("softmax", "attn_lrp", node, [match.logits], backward)
+        if tokens := patterns.looked_up_tokens(node):
+            backward = partial(treatments.embedding, node, tokens)
+            return _layer("embedding", "sum", node, tokens, backward)
+        if output in self.roots:
+            root, name = self.roots[output]
+            return _pass(name if output.has_type(jnp.floating) else None, "pass", node, [root])
+        if node.name.startswith("mark_"):
+            return _marked(node)
+        if any(value.has_type(jnp.complexfloating) for value in (*node.inputs, output)):
+            raise errors.no_rule(node, f"{node.name!r} on complex numbers")
+        if node.name in MOVES or node.name in operations.SELECTIONS:
+            return _move(node)
+        if centring := patterns.centring(node):
+            return _share("center", centring[1], [centring[0]])
+        if node.name in SUMS or patterns.is_resize(node):
+            kind = _KINDS.get(node.name, "sum") if node.name in SUMS else "resize"
+            return _share(kind, [node], _sources(node))
+        if node.name in BILINEAR:
+            return self._matrix_product(node)
+        if node.name in ("mul", "div"):
+            return _product(node)
+        raise errors.no_rule(node)
+
+    def _matrix_product(self, node: Node) -> Layer:
+        roles = [value.facts.role for value in node.inputs]
+        kind = "attention" if "softmax" in roles else "matmul"
+        fixed = _GATES if self.attention == "cp_lrp" else ("gate",)
+        signals = [value for value in node.inputs if value.facts.role not in fixed]
+        if len(signals) == 1:
+            return _share(kind, [node], signals, "cp_lrp" if kind == "attention" else "signal")
+        inputs = _sources(node)
+        backward = partial(treatments.share, [node], inputs, 2)
+        return _layer(kind, "attn_lrp" if kind == "attention" else "half", node, inputs, backward)
+
+
+def _sources(node: Node) -> list[Value]:
+    return list(dict.fromkeys(value for value in operations.data(node) if value.dependent))
+
+
+def _layer(
+    kind: str | None, rule: str, node: Node, inputs: Sequence[Value], backward: Backward
+) -> Layer:
+    outputs = [value for value in node.outputs if value.dependent]
+    return Layer(kind, rule, inputs, outputs, backward, node)
+
+
+def _pass(kind: str | None, rule: str, node: Node, inputs: Sequence[Value]) -> Layer:
+    return _layer(kind, rule, node, inputs, partial(treatments.pass_through, inputs))
+
+
+def _share(kind: str, nodes: list[Node], inputs: Sequence[Value], rule: str = "share") -> Layer:
+    return _layer(kind, rule, nodes[-1], inputs, partial(treatments.share, nodes, inputs, 1))
+
+
+def _marked(node: Node) -> Layer:
+    inputs = [value for value in node.inputs[1:] if value.dependent]
+    if not inputs:
+        raise errors.no_rule(node, "a marked function that gets x other than as an argument")
+    if node.name == "mark_activation":
+        return _pass("activation", "pass", node, inputs)
+    rule = getattr(node.params["rule"], "__name__", "custom")
+    return _layer("custom", rule, node, inputs, partial(treatments.custom, node))
+
+
+def _move(node: Node) -> Layer:
+    kind = _KINDS.get(node.name, node.name)
+    if node.name in ("max", "min"):
+        return _layer(kind, "winner", node, node.inputs, partial(treatments.first_of_two, node))
+    inputs = _sources(node)
+    if node.name in ("reduce_max", "reduce_min"):
+        return _layer(kind, "winner", node, inputs, partial(treatments.first_of_many, node))
+    backward = partial(treatments.follow, node, inputs)
+    if node.name not in MOVES:
+        return _layer(kind, "winner", node, inputs, backward)
+    # A move is listed only if some of its entries are constants, which absorb their relevance.
+    fills = node.name == "gather" and node.params["mode"].name == "FILL_OR_DROP"
+    absorbs = fills or not all(value.dependent for value in operations.data(node))
+    return _layer(kind if absorbs else None, "follow", node, inputs, backward)
+
+
+def _product(node: Node) -> Layer:
+    left, right = node.inputs
+    if right.facts.role == "deviation" and left.facts.role != "deviation":
+        return _pass("norm", "signal", node, [left])
+    if node.name == "div":
+        raise errors.no_rule(node, "a division of two tensors that both depend on x")
+    for kind, roles in (("norm", ("deviation",)), ("gate", _GATES)):
+        signals = [value for value in node.inputs if value.facts.role not in roles]
+        if len(signals) == 1:
+            return _pass(kind, "signal", node, signals)
+    return _pass("product", "half", node, node.inputs)

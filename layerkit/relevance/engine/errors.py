@@ -1,0 +1,49 @@
+"""The engine's refusals, each with the line of the user's code that caused it."""
+
+import linecache
+import os
+import sys
+import sysconfig
+
+from layerkit.relevance.engine.graph import Node
+
+_LIBRARIES = ("jax", "jaxlib", "flax", "equinox", "jaxtyping", "layerkit")
+
+
+def no_rule(node: Node, operation: str | None = None) -> ValueError:
+    return ValueError(
+        f"explain: relevance reaches {operation or repr(node.primitive.name)}, which has no rule, "
+        f"at {_source_line(node)}\n"
+        "Wrap the function that calls it with one of these, from layerkit.relevance:\n"
+        "    as_activation(f)    relevance passes through it unchanged\n"
+        "    as_gate(f)          its result scales a signal, which gets all the relevance\n"
+        "    as_constant(f)      its result counts as a constant\n"
+        "    with_rule(f, rule)  rule(*inputs, output, relevance) gives the inputs' relevance"
+    )
+
+
+def training_mode(node: Node, symptom: str) -> ValueError:
+    return ValueError(
+        f"explain: the model seems to be in training mode: {symptom} at {_source_line(node)}\n"
+        "Put it in eval mode: model.eval() in NNX, use_running_average=True and "
+        "deterministic=True in Linen, eqx.nn.inference_mode(model) in Equinox. If it has no batch "
+        "axis, explain jax.vmap(model) on a batch. If this is meant, wrap that function in "
+        "layerkit.relevance.as_constant."
+    )
+
+
+def _source_line(node: Node) -> str:
+    """The innermost frame that is the user's. A jitted library function has none, but its call has."""
+    folders = tuple(
+        folder + os.sep
+        for name in _LIBRARIES
+        for folder in getattr(sys.modules.get(name), "__path__", ())
+    )
+    standard = sysconfig.get_path("stdlib")
+    for equation in node.equations:
+        for frame in getattr(equation.source_info.traceback, "frames", ()):
+            file = frame.file_name
+            if not file.startswith((*folders, "<frozen")) and os.path.dirname(file) != standard:
+                text = linecache.getline(file, frame.line_num).strip()
+                return f"{file}:{frame.line_num}" + (f":\n    {text}" if text else "")
+    return "an unknown line"

@@ -1,0 +1,177 @@
+"""Tags every value of a graph with its `Facts`, in one forward pass."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+
+from layerkit.relevance.engine import operations, patterns
+from layerkit.relevance.engine.graph import Facts, Graph, Node, Role, Value, scan_parts
+from layerkit.relevance.engine.operations import COPIES, ELEMENTWISE, MOVES, SELECTIONS
+
+_GATES = ("gate", "softmax")
+
+
+def tag(graph: Graph, inputs: Sequence[Facts]) -> list[Facts]:
+    """Tags the graph, given its inputs' facts, and returns its outputs'."""
+    for value, facts in zip(graph.inputs, inputs, strict=True):
+        value.facts = facts
+    for node in graph.nodes:
+        if node.name == "scan":
+            results = _tag_scan(node)
+        elif node.name == "cond":
+            operands = [value.facts for value in node.inputs[1:]]
+            branches = [tag(branch, operands) for branch in node.bodies]
+            results = [_either(options) for options in zip(*branches, strict=True)]
+        else:
+            results = [_facts(node, output) for output in node.outputs]
+        for output, facts in zip(node.outputs, results, strict=True):
+            output.facts = facts
+    return [value.facts for value in graph.outputs]
+
+
+def _tag_scan(node: Node) -> list[Facts]:
+    constants, carries, sequences = scan_parts(node, [value.facts for value in node.inputs])
+    while True:
+        results = tag(node.bodies[0], constants + carries + sequences)
+        merged = [_carried(*pair) for pair in zip(carries, results, strict=False)]
+        if merged == carries:
+            return carries + results[len(carries) :]
+        carries = merged
+
+
+def _carried(before: Facts, after: Facts) -> Facts:
+    facts = _either([before, after])
+    # Weights that are kept for a later step address a memory: they gate it, as an NTM's do.
+    return dataclasses.replace(facts, role="gate") if facts.role == "softmax" else facts
+
+
+def _either(options: Sequence[Facts]) -> Facts:
+    """What holds for a value that may be any of several."""
+    return Facts(
+        dependent=any(facts.dependent for facts in options),
+        weighted=any(facts.weighted for facts in options),
+        nonnegative=all(facts.nonnegative for facts in options),
+        role=_common_role([facts.role for facts in options if facts.dependent]),
+        stored=any(facts.stored for facts in options),
+        positional=any(facts.positional for facts in options),
+        path=next((facts.path for facts in options if facts.path), None),
+        random=next((facts.random for facts in options if facts.random), None),
+        training=next((facts.training for facts in options if facts.training), None),
+    )
+
+
+def _common_role(roles: Sequence[Role | None]) -> Role | None:
+    distinct = set(roles)
+    if distinct == set(_GATES):
+        return "gate"
+    return distinct.pop() if len(distinct) == 1 else None
+
+
+def _facts(node: Node, output: Value) -> Facts:
+    if node.name == "mark_constant":
+        return Facts(stored=True)
+    # The largest operand names the result: a kernel, rather than the scale that it is divided by.
+    by_size = sorted(node.inputs, key=lambda value: -math.prod(value.shape))
+    merged = _either([value.facts for value in by_size])
+    random = merged.random or (node if node.name in operations.RANDOM else None)
+    if not _is_dependent(node, output):
+        return Facts(
+            nonnegative=_is_nonnegative(node),
+            stored=merged.stored or merged.dependent,
+            positional=merged.positional or node.name == "iota",
+            path=merged.path,
+            random=random,
+            training=merged.training,
+        )
+    role = _role(node)
+    return Facts(
+        dependent=True,
+        weighted=merged.weighted or patterns.is_weighted(node),
+        nonnegative=_is_nonnegative(node),
+        role=role,
+        training=merged.training or random or (node if _is_batch_variance(node, role) else None),
+    )
+
+
+def _is_dependent(node: Node, output: Value) -> bool:
+    if not output.has_type(jnp.number):
+        return False
+    if node.name == "sort":
+        return node.inputs[node.outputs.index(output)].dependent
+    if patterns.looked_up_tokens(node):
+        return True
+    sources = [value for value in operations.data(node) if value.dependent]
+    if output.has_type(jnp.inexact) or node.name in ELEMENTWISE:
+        return bool(sources)
+    # Any other integer is data if it is made of integers, and else a position, as from argmax.
+    is_position = node.name in ("argmax", "argmin") or output is not node.output
+    if is_position and node.name not in MOVES:
+        return False
+    return any(value.has_type(jnp.integer) for value in sources)
+
+
+def _is_nonnegative(node: Node) -> bool:
+    known = [value.facts.nonnegative for value in operations.data(node)]
+    if node.name == "convert_element_type":
+        unsigned = node.inputs[0].has_type(jnp.unsignedinteger)
+        return node.output.has_type(jnp.floating) and (known[0] or unsigned)
+    if not node.output.has_type(jnp.floating):
+        return not node.inputs and node.name == "iota"
+    if node.name == "gather" and (node.params["fill_value"] or 0) < 0:
+        return False
+    if node.name in ("logistic", "exp", "abs", "square"):
+        return True
+    if node.name == "max":
+        return any(known)
+    keeps_sign = ("add", "mul", "div", "reduce_sum", "reduce_window_sum")
+    return all(known) and any(node.name in group for group in (COPIES, MOVES, SELECTIONS, keeps_sign))
+
+
+def _role(node: Node) -> Role | None:
+    if node.name in ("logistic", "mark_gate"):
+        return "gate"
+    if patterns.softmax(node):
+        return "softmax"
+    roles = [value.facts.role for value in operations.data(node) if value.dependent]
+    role = _common_role(roles)
+    if node.name in COPIES or node.name in MOVES:
+        return role
+    if role in _GATES:
+        return _role_of_gates(node, role)
+    if patterns.is_square(node) and role != "deviation":
+        return "variance" if node.name == "dot_general" else "square"
+    if node.name in ("reduce_sum", "reduce_window_sum", "psum", "psum_invariant"):
+        return "variance" if role in ("square", "variance") else None
+    if node.name not in ELEMENTWISE:
+        return None
+    if role == "variance" and patterns.is_root(node):
+        return "deviation"
+    # The variance may be written as E[x²] − E[x]².
+    return "variance" if set(roles) == {"variance", "square"} else role
+
+
+def _role_of_gates(node: Node, role: Role | None) -> Role | None:
+    """A gate stays one when it is scaled, multiplied by another, or taken from a constant."""
+    scaled = node.name == "mul" or (node.name == "div" and not node.inputs[1].dependent)
+    if scaled and len(node.dependents) == 1:
+        return role
+    complement = node.name == "sub" and not node.inputs[0].dependent
+    outer = node.name == "dot_general" and len(node.dependents) == 2
+    return "gate" if scaled or complement or outer or node.name == "reduce_prod" else None
+
+
+def _is_batch_variance(node: Node, role: Role | None) -> bool:
+    """Whether it takes a root of a variance over the batch."""
+    if role != "deviation" or not patterns.is_root(node):
+        return False
+    return any(
+        total.name != "reduce_sum" or _sums_over_batch(total)
+        for total in patterns.sums_of_squares(node.inputs[0])
+    )
+
+
+def _sums_over_batch(node: Node) -> bool:
+    axes = node.params["axes"]
+    return 0 in axes and len(axes) < len(node.inputs[0].shape)

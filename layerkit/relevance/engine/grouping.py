@@ -1,0 +1,90 @@
+"""Groups a graph's equations into layers, from the output back.
+
+A layer is anchored on its last equation and jumps to its inputs. So the equations inside it need
+no rule, and neither do those that relevance never reaches.
+"""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+
+from layerkit.relevance.engine import errors, facts, folding, logits, operations, treatments
+from layerkit.relevance.engine.classification import Classifier
+from layerkit.relevance.engine.graph import Facts, Graph, Node, Value, scan_parts
+from layerkit.relevance.engine.layers import Block, Layer, Plan
+
+
+def group_model(graph: Graph, attention: str) -> Plan:
+    """Plans the way back from the model's logits, which become the graph's second output."""
+    inputs = [Facts(dependent=value.has_type(jnp.number)) for value in graph.inputs]
+    (output,) = facts.tag(graph, inputs)
+    if node := output.training:
+        random = node.name in operations.RANDOM
+        symptom = "it draws random numbers" if random else "it normalises over the batch axis"
+        raise errors.training_mode(node, symptom)
+    if not output.dependent:
+        raise ValueError(
+            "explain: the model's output does not depend on x, or only through comparisons, "
+            "indices and constants. Pass the input to explain as x, and the others after it."
+        )
+    graph.outputs.append(logits.logits_of(graph, graph.outputs[0]))
+    if graph.outputs[1] is not graph.outputs[0]:
+        facts.tag(graph, inputs)
+    return _group(graph, graph.outputs[1:], attention)
+
+
+def _group(graph: Graph, outputs: Sequence[Value], attention: str) -> Plan:
+    folding.attach_biases(graph)
+    classifier = Classifier(graph, attention)
+    reached = {value for value in outputs if value.dependent}
+    steps: list[Layer | Block] = [
+        _sink(value, "constant", None) for value in dict.fromkeys(outputs) if not value.dependent
+    ]
+    for node in reversed(graph.nodes):
+        positions = [index for index, value in enumerate(node.outputs) if value in reached]
+        if not positions:
+            continue
+        step: Layer | Block
+        if node.name == "scan":
+            step = _group_scan(node, positions, attention)
+        elif node.name == "cond":
+            step = _group_cond(node, positions, attention)
+        else:
+            step = classifier.layer(node)
+        steps.append(step)
+        reached.update(value for value in step.inputs if value.dependent)
+        if isinstance(step, Block):
+            states = dict.fromkeys(value for value in step.inputs if not value.dependent)
+            steps += [_sink(value, "initial_state", node) for value in states]
+    return Plan(graph, list(outputs), steps[::-1], reached)
+
+
+def _sink(value: Value, kind: str, node: Node | None) -> Layer:
+    """Takes up the relevance that a scan or a cond leaves at a constant."""
+    return Layer(kind, "absorb", [], [value], treatments.absorb, node)
+
+
+def _group_scan(node: Node, positions: list[int], attention: str) -> Block:
+    """Relevance that reaches a carry goes on to the step before, until no new carry is reached."""
+    (body,) = node.bodies
+    _, carries, _ = scan_parts(node, body.inputs)
+    while True:
+        plan = _group(body, [body.outputs[index] for index in positions], attention)
+        more = {index for index, carry in enumerate(carries) if carry in plan.reached}
+        if more <= set(positions):
+            break
+        positions = sorted(more.union(positions))
+    first = node.params["constants"]
+    reached = {index for index, value in enumerate(body.inputs) if value in plan.reached}
+    reached.update(first + index for index in positions if index < len(carries))
+    return Block(node, [plan], positions, sorted(reached))
+
+
+def _group_cond(node: Node, positions: list[int], attention: str) -> Block:
+    plans = [_group(b, [b.outputs[index] for index in positions], attention) for b in node.bodies]
+    reached = [
+        index
+        for index in range(1, len(node.inputs))
+        if any(plan.graph.inputs[index - 1] in plan.reached for plan in plans)
+    ]
+    return Block(node, plans, positions, reached)

@@ -1,0 +1,77 @@
+"""What grouping makes of a graph: a plan, which lists its layers from input to output."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+
+import jax
+
+from layerkit.relevance.engine.folding import Chain
+from layerkit.relevance.engine.forward import Values
+from layerkit.relevance.engine.graph import Graph, Node, Value
+
+Backward = Callable[[Values, Sequence[jax.Array]], Sequence[jax.Array]]
+
+
+@dataclasses.dataclass(eq=False)
+class Layer:
+    """Equations that relevance crosses in one step.
+
+    Attributes:
+      kind: what the account calls it, or None if it only moves data and is not listed there.
+      rule: the name of its treatment.
+      backward: maps the relevance at `outputs` to that at `inputs`.
+      node: its last equation.
+      chain: for a weighted layer, its product and what folds into it.
+    """
+
+    kind: str | None
+    rule: str
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+    backward: Backward
+    node: Node | None
+    chain: Chain | None = None
+    name: str = ""
+
+
+@dataclasses.dataclass(eq=False)
+class Block:
+    """A `scan` or a `cond`.
+
+    Attributes:
+      plans: one for the body, or for each branch.
+      entries: the positions of the node's outputs that relevance arrives at.
+      exits: the positions of the inputs that it leaves by.
+    """
+
+    node: Node
+    plans: list["Plan"]
+    entries: list[int]
+    exits: list[int]
+
+    @property
+    def inputs(self) -> list[Value]:
+        return [self.node.inputs[index] for index in self.exits]
+
+    @property
+    def outputs(self) -> list[Value]:
+        return [self.node.outputs[index] for index in self.entries]
+
+
+@dataclasses.dataclass(eq=False)
+class Plan:
+    """The way through a graph, for relevance that starts at `outputs` and reaches `reached`."""
+
+    graph: Graph
+    outputs: list[Value]
+    steps: list[Layer | Block]
+    reached: set[Value]
+
+    def layers(self) -> Iterator[Layer]:
+        """The layers that the account lists, in its order."""
+        for step in self.steps:
+            if isinstance(step, Block):
+                for plan in step.plans:
+                    yield from plan.layers()
+            elif step.kind:
+                yield step

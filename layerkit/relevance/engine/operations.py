@@ -1,0 +1,74 @@
+"""JAX's primitives, sorted by what they do to their operands."""
+
+import math
+
+from layerkit.relevance.engine.graph import Node, Value
+
+# Those that return their first operand, perhaps in another type or place.
+COPIES = frozenset(
+    {
+        *("convert_element_type", "copy", "copy_p", "stop_gradient", "name", "reduce_precision"),
+        *("sharding_constraint", "layout_constraint", "reshard", "pvary", "mark_gate"),
+    }
+)
+
+ELEMENTWISE = COPIES | {
+    *("add", "add_any", "sub", "mul", "div", "rem", "neg", "abs", "sign", "max", "min", "clamp"),
+    *("floor", "ceil", "round", "nextafter", "select_n", "polynomial"),
+    *("pow", "integer_pow", "square", "one_minus_square", "sqrt", "rsqrt", "cbrt"),
+    *("exp", "exp2", "expm1", "exp2m1", "log", "log2", "log1p", "log2p1", "logistic"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2"),
+    *("sinpi", "cospi", "tanpi", "asinpi", "acospi", "atanpi", "atan2pi"),
+    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+    *("erf", "erfc", "erf_inv", "lgamma", "digamma", "bessel_i0e", "bessel_i1e"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "is_finite", "and", "or", "not", "xor"),
+}
+
+_FIRST, _ALL = slice(1), slice(None)
+
+# Those whose results are entries of some of their operands, and which operands those are.
+MOVES = {
+    **dict.fromkeys(("reshape", "squeeze", "transpose", "broadcast_in_dim", "tile"), _FIRST),
+    **dict.fromkeys(("rev", "slice", "dynamic_slice", "gather", "split", "unstack"), _FIRST),
+    **dict.fromkeys(("concatenate", "stack", "pad"), _ALL),
+    "dynamic_update_slice": slice(2),
+    "scatter": slice(0, 3, 2),
+    "select_n": slice(1, None),
+}
+
+# Likewise, but the operands' own values say which entries.
+SELECTIONS = {
+    **dict.fromkeys(("reduce_max", "reduce_window_max", "layerkit_max_pool"), _FIRST),
+    **dict.fromkeys(("reduce_min", "reduce_window_min", "top_k"), _FIRST),
+    **dict.fromkeys(("max", "min", "sort"), _ALL),
+}
+
+SUMS = {
+    **dict.fromkeys(("reduce_sum", "reduce_window_sum", "cumsum"), _FIRST),
+    **dict.fromkeys(("add", "add_any", "sub"), _ALL),
+    "scatter-add": slice(0, 3, 2),
+}
+
+BILINEAR = frozenset({"dot_general", "conv_general_dilated"})
+
+RANDOM = frozenset(
+    {"random_bits", "random_gamma", "threefry2x32", "rng_bit_generator", "rng_uniform"}
+)
+
+_DATA = MOVES | SELECTIONS | SUMS | dict.fromkeys(COPIES, _FIRST)
+
+
+def data_positions(node: Node) -> range:
+    """Which operands hold data, as opposed to indices and conditions."""
+    return range(len(node.inputs))[_DATA.get(node.name, _ALL)]
+
+
+def data(node: Node) -> list[Value]:
+    return [node.inputs[position] for position in data_positions(node)]
+
+
+def is_reshape(node: Node) -> bool:
+    """Whether it keeps every entry, once and in order."""
+    if node.name == "broadcast_in_dim":
+        return math.prod(node.inputs[0].shape) == math.prod(node.output.shape)
+    return node.name == "squeeze" or (node.name == "reshape" and not node.params["dimensions"])

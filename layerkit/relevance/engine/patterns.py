@@ -1,0 +1,207 @@
+"""Recognises what several equations compute together, starting from the last of them."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from layerkit.relevance.engine import operations
+from layerkit.relevance.engine.graph import Node, Value
+from layerkit.relevance.engine.operations import BILINEAR, COPIES, ELEMENTWISE, MOVES
+
+_LAYOUT = COPIES | {"reshape", "squeeze", "broadcast_in_dim", "transpose"}
+
+
+class Softmax(NamedTuple):
+    logits: Value
+    axes: tuple[int, ...]
+
+
+def source(value: Value, through: Collection[str] = COPIES) -> Value:
+    """Steps back through the named operations, while just one of their operands depends on `x`."""
+    while value.producer and value.producer.name in through:
+        sources = {v for v in operations.data(value.producer) if v.dependent}
+        if len(sources) != 1:
+            break
+        value = sources.pop()
+    return value
+
+
+def softmax(node: Node) -> Softmax | None:
+    """Matches `exp(z) / Σ exp(z)`, and the exponential of a log-softmax."""
+    if node.name == "exp":
+        argument = source(node.inputs[0]).producer
+        return log_softmax(argument) if argument else None
+    if node.name != "div":
+        return None
+    exponential = source(node.inputs[0], COPIES | {"select_n"}).made_by("exp")
+    total = source(node.inputs[1], _LAYOUT | {"add", "max"}).made_by("reduce_sum")
+    if not exponential or not total or exponential is not _summed_exponential(total):
+        return None
+    return _along(total, node, exponential.inputs[0])
+
+
+def log_softmax(node: Node) -> Softmax | None:
+    """Matches `z − log Σ exp(z)`, with or without a shift by the maximum."""
+    if node.name != "sub" or len(node.dependents) != 2:
+        return None
+    normalizer = source(node.inputs[1], _LAYOUT)
+    shifted_back = normalizer.made_by("add")
+    for term in shifted_back.inputs if shifted_back else [normalizer]:
+        logarithm = source(term, _LAYOUT).made_by("log")
+        total = logarithm and source(logarithm.inputs[0], _LAYOUT | {"abs"}).made_by("reduce_sum")
+        exponential = total and _summed_exponential(total)
+        if total and exponential:
+            summed, given = (
+                source(_unshifted(value), COPIES | {"select_n"})
+                for value in (exponential.inputs[0], node.inputs[0])
+            )
+            return _along(total, node, node.inputs[0]) if summed is given else None
+    return None
+
+
+def _summed_exponential(total: Node) -> Node | None:
+    return source(total.inputs[0], COPIES | {"select_n"}).made_by("exp")
+
+
+def _along(total: Node, last: Node, shifted: Value) -> Softmax | None:
+    logits = _unshifted(shifted)
+    if not logits.dependent or logits.shape != last.output.shape:
+        return None
+    return Softmax(logits, tuple(map(int, total.params["axes"])))
+
+
+def _unshifted(value: Value) -> Value:
+    """`z`, if `value` is `z − max(z)`."""
+    shift = source(value).made_by("sub")
+    if shift and source(shift.inputs[1], _LAYOUT | {"max", "select_n"}).made_by("reduce_max"):
+        return shift.inputs[0]
+    return value
+
+
+def centring(node: Node) -> tuple[Value, list[Node]] | None:
+    """Matches `x − mean(x)`, and returns `x` with the equations that lead from it to `node`."""
+    if node.name != "sub" or len(node.dependents) != 2:
+        return None
+    minuend, mean = (_linear_history(value) for value in node.inputs)
+    for value, steps in mean.items():
+        if value in minuend and any(step.name == "reduce_sum" for step in steps):
+            return value, [*minuend[value], *steps, node]
+    return None
+
+
+def _linear_history(value: Value) -> dict[Value, list[Node]]:
+    """The values that `value` is a mean or a view of, each with the equations between."""
+    history: dict[Value, list[Node]] = {value: []}
+    while (node := value.producer) and len(history) < 16:
+        linear = node.name in _LAYOUT or node.name == "reduce_sum" or is_scaling(node)
+        if not linear or len(node.dependents) != 1:
+            break
+        history[node.dependents[0]] = [node, *history[value]]
+        value = node.dependents[0]
+    return history
+
+
+def is_scaling(node: Node) -> bool:
+    """Whether it multiplies or divides by a constant."""
+    if node.name == "div":
+        return not node.inputs[1].dependent
+    return node.name == "mul" and len(node.dependents) == 1
+
+
+def is_square(node: Node) -> bool:
+    if node.name in ("mul", "dot_general"):
+        same = source(node.inputs[0]) is source(node.inputs[1])
+        return same and (node.name == "mul" or _is_inner_product(node))
+    return node.name == "square" or _exponent(node) == 2
+
+
+def _is_inner_product(node: Node) -> bool:
+    (contracted, other), (batch, _) = node.params["dimension_numbers"]
+    return contracted == other and len(contracted) + len(batch) == len(node.inputs[0].shape)
+
+
+def is_root(node: Node) -> bool:
+    return node.name in ("sqrt", "rsqrt") or _exponent(node) in (0.5, -0.5)
+
+
+def _exponent(node: Node) -> float | None:
+    if node.name == "integer_pow":
+        return node.params["y"]
+    if node.name != "pow":
+        return None
+    exponent = node.inputs[1]
+    while step := exponent.made_by(*_LAYOUT):
+        exponent = step.inputs[0]
+    if exponent.constant is None or exponent.shape or isinstance(exponent.constant, jax.Array):
+        return None
+    return float(np.asarray(exponent.constant))
+
+
+def sums_of_squares(variance: Value) -> list[Node]:
+    """The reductions that a variance is made by."""
+    found, pending, seen = [], [variance], set()
+    while pending:
+        node = pending.pop().producer
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        if node.name in ("reduce_sum", "psum", "psum_invariant"):
+            found.append(node)
+        pending += [value for value in node.inputs if value.facts.role == "variance"]
+    return found
+
+
+def is_weighted(node: Node) -> bool:
+    """Whether it is a convolution or a matrix product of the data with a kernel."""
+    return node.name in BILINEAR and len(node.dependents) == 1 and not is_resize(node)
+
+
+def is_resize(node: Node) -> bool:
+    """Whether it is a product with a kernel that is made from positions alone."""
+    kernels = [value.facts for value in node.inputs if not value.dependent]
+    return node.name in BILINEAR and any(k.positional and not k.stored for k in kernels)
+
+
+def looked_up_tokens(node: Node) -> list[Value]:
+    """The integers of `x` by which it looks rows up in a constant table, or makes one-hot rows."""
+    if node.name in ("gather", "dynamic_slice"):
+        return [] if node.inputs[0].dependent else node.dependents
+    equal = node.inputs[0].made_by("eq") if node.name == "convert_element_type" else None
+    if equal and any(v.facts.positional and not v.facts.stored for v in equal.inputs):
+        return [value for value in equal.dependents if value.has_type(jnp.integer)]
+    return []
+
+
+def varying_axes(value: Value, depth: int = 8) -> set[int]:
+    """The axes along which a constant may vary, as far as its last few equations show."""
+    node = value.producer
+    axes = {axis for axis, size in enumerate(value.shape) if size != 1}
+    if node is None or depth == 0:
+        return axes
+    if node.name == "broadcast_in_dim":
+        placed = node.params["broadcast_dimensions"]
+        return {int(placed[axis]) for axis in varying_axes(node.inputs[0], depth - 1)}
+    if node.name in ELEMENTWISE:
+        return set().union(*(varying_axes(operand, depth - 1) for operand in node.inputs))
+    return axes
+
+
+def adds_position_embedding(node: Node) -> bool:
+    """Whether it adds a constant that differs by position and by feature, and ends no norm."""
+    if node.name != "add" or len(node.dependents) != 1 or not node.output.has_type(jnp.floating):
+        return False
+    constant, signal = sorted(node.inputs, key=lambda value: value.dependent)
+    # The batch axis is left out, so that the answer is the same for a batch of one.
+    if len(varying_axes(constant) - ({0} if len(constant.shape) > 2 else set())) < 2:
+        return False
+    scaled = source(signal).made_by("mul")
+    return not (scaled and all(value.shape for value in scaled.inputs))
+
+
+def is_rearrangement(node: Node) -> bool:
+    """Whether it copies or moves the entries of one value that depends on `x`."""
+    moves = node.name in COPIES or node.name in MOVES
+    return moves and sum(value.dependent for value in operations.data(node)) == 1

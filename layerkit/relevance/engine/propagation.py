@@ -1,0 +1,110 @@
+"""Passes relevance back through a plan, and keeps the account."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from layerkit._core.autodiff import vary_together
+from layerkit.relevance.engine.forward import Values, evaluate
+from layerkit.relevance.engine.graph import Value, scan_parts
+from layerkit.relevance.engine.layers import Block, Layer, Plan
+from layerkit.relevance.explanation import LayerRelevance
+
+Array = jax.Array
+Result = tuple[list[Array], list[LayerRelevance]]
+
+
+def propagate(plan: Plan, values: Values, start: Sequence[Array], ends: Sequence[Value]) -> Result:
+    """Takes relevance from the plan's outputs to `ends`, and returns it with the account."""
+    held: dict[Value, Array] = {}
+
+    def give(receivers: Sequence[Value], parts: Sequence[Array]) -> None:
+        for value, part in zip(receivers, parts, strict=True):
+            held[value] = held[value] + part if value in held else part
+
+    def take(holders: Sequence[Value]) -> list[Array]:
+        return [held.pop(value) if value in held else values.zeros(value) for value in holders]
+
+    give(plan.outputs, start)
+    accounts = []
+    for step in reversed(plan.steps):
+        if isinstance(step, Layer):
+            passed, account = _cross_layer(step, values, take(step.outputs))
+        else:
+            cross = _cross_scan if step.node.name == "scan" else _cross_cond
+            passed, account = cross(step, values, take(step.outputs))
+        give(step.inputs, passed)
+        accounts.append(account)
+    return take(ends), [line for account in reversed(accounts) for line in account]
+
+
+def _cross_layer(layer: Layer, values: Values, received: list[Array]) -> Result:
+    passed = list(layer.backward(values, received))
+    if layer.kind is None:
+        return passed, []
+    if layer.rule in ("pass", "winner") or layer.kind in ("gate", "norm", "product"):
+        absorbed = jnp.zeros_like(received[0], shape=())
+    else:
+        absorbed = sum(part.sum() for part in received) - sum(part.sum() for part in passed)
+    line = LayerRelevance(layer.name, layer.kind, layer.rule, received[0], jnp.asarray(absorbed))
+    return passed, [line]
+
+
+def _cross_scan(block: Block, values: Values, received: list[Array]) -> Result:
+    """Runs the steps in the other order, and computes each one's values again from its carries."""
+    node, (plan,) = block.node, block.plans
+    constants, _, sequences = scan_parts(node, [values[value] for value in node.inputs])
+    at_constants, at_carries, _ = (
+        [index for index in part if index in block.exits]
+        for part in scan_parts(node, range(len(node.inputs)))
+    )
+    ends = [plan.graph.inputs[index] for index in block.exits]
+    first, last = len(at_constants), len(at_constants) + len(at_carries)
+
+    def step(state: Any, slices: Any) -> Any:
+        (totals, carried), (carries, inputs, emitted) = state, slices
+        inner = evaluate(plan.graph, constants + carries + inputs, values.settings)
+        passed, account = propagate(plan, inner, carried + emitted, ends)
+        totals = [total + part for total, part in zip(totals, passed[:first], strict=True)]
+        return (totals, passed[first:last]), (passed[last:], account)
+
+    totals = [values.zeros(node.inputs[index]) for index in at_constants]
+    (totals, initial), (stacked, account) = jax.lax.scan(
+        step,
+        (totals, received[: len(at_carries)]),
+        (values.carries[node], sequences, received[len(at_carries) :]),
+        node.params["length"],
+        not node.params["reverse"],
+    )
+    account = [dataclasses.replace(line, absorbed=line.absorbed.sum()) for line in account]
+    return totals + initial + stacked, account
+
+
+def _cross_cond(block: Block, values: Values, received: list[Array]) -> Result:
+    """The account lists the layers of every branch, with zeros for those not taken."""
+    index, *operands = (values[value] for value in block.node.inputs)
+
+    def branch(taken: Plan) -> Result:
+        inner = evaluate(taken.graph, operands, values.settings)
+        ends = [taken.graph.inputs[position - 1] for position in block.exits]
+        passed, own = propagate(taken, inner, received, ends)
+        accounts = [own if plan is taken else _idle(plan, received[0]) for plan in block.plans]
+        return vary_together((passed, [line for account in accounts for line in account]))
+
+    return jax.lax.switch(index, [functools.partial(branch, plan) for plan in block.plans])
+
+
+def _idle(plan: Plan, like: Array, lengths: tuple[int, ...] = ()) -> list[LayerRelevance]:
+    account = []
+    for step in plan.steps:
+        if isinstance(step, Block):
+            length = (step.node.params["length"],) if step.node.name == "scan" else ()
+            account += [line for inner in step.plans for line in _idle(inner, like, lengths + length)]
+        elif step.kind:
+            zeros = jnp.zeros_like(like, shape=lengths + step.outputs[0].shape)
+            account.append(LayerRelevance(step.name, step.kind, step.rule, zeros, zeros.sum()))
+    return account

@@ -1,0 +1,156 @@
+"""How relevance crosses each kind of layer.
+
+Each function takes the layer's own description, then the forward values and the relevance at the
+layer's outputs. It returns the relevance at the layer's inputs.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from layerkit.relevance import rules
+from layerkit.relevance.engine import kernels, operations
+from layerkit.relevance.engine.folding import Chain
+from layerkit.relevance.engine.forward import Values
+from layerkit.relevance.engine.graph import Node, Value
+from layerkit.relevance.engine.patterns import Softmax
+from layerkit.relevance.shares import LayerMap, stabilized_ratio, unbroadcast
+
+Array = jax.Array
+Arrays = Sequence[Array]
+
+# Masks are -inf, the least float, -1e9 or -1e4. No real logit comes near.
+_MASKED_BELOW = -5e3
+
+
+def weighted(chain: Chain, rule: rules.Rule, values: Values, relevance: Arrays) -> Arrays:
+    exact = not rules.tolerates_inexact_zeros(rule)
+
+    def linear(x: Array, kernel: Array) -> Array:
+        operands = [x if value.dependent else kernel for value in chain.product.inputs]
+        return kernels.run_widened(chain.product, operands, exact=exact)[0]
+
+    x = values.widened(chain.input)
+    in_full = all(node.output.dtype == values.dtype for node in (chain.product, *chain.steps))
+    output = chain.in_product_layout(values[chain.output]) if in_full else None
+    layer = LayerMap(linear, chain.input.facts.nonnegative, output)
+    result = rule(layer, x, *chain.fold(values), chain.in_product_layout(relevance[0]))
+    if getattr(result, "shape", None) != x.shape:
+        raise ValueError(
+            f"explain: the rule {rule!r} returned {getattr(result, 'shape', result)}, but the "
+            f"layer's input has shape {x.shape}. A rule returns the relevance at its x."
+        )
+    return [jnp.asarray(result, values.dtype)]
+
+
+def pass_through(inputs: Sequence[Value], values: Values, relevance: Arrays) -> Arrays:
+    """Divides the relevance equally among `inputs`, entry by entry."""
+    part = relevance[0] / len(inputs) if len(inputs) > 1 else relevance[0]
+    return [unbroadcast(part, value.shape) for value in inputs]
+
+
+def follow(node: Node, inputs: Sequence[Value], values: Values, relevance: Arrays) -> Arrays:
+    """Relevance goes where the data came from, which is where the gradient goes."""
+    if operations.is_reshape(node):
+        return [relevance[0].reshape(inputs[0].shape)]
+    function = _function([node], inputs, [v for v in node.outputs if v.dependent], values)
+    own_type = node.name == "layerkit_max_pool"
+    arrays = [values[value] if own_type else values.widened(value) for value in inputs]
+    outputs, transpose = jax.vjp(function, *arrays)
+    parts = transpose([r.astype(y.dtype) for r, y in zip(relevance, outputs, strict=True)])
+    return [part.astype(values.dtype) for part in parts]
+
+
+def share(
+    nodes: Sequence[Node], inputs: Sequence[Value], parts: int, values: Values, relevance: Arrays
+) -> Arrays:
+    """`x·Jᵀ(R / S(parts·z))`, for equations that are linear in each of `inputs`.
+
+    `parts` is 2 where both factors of a product are among them, since each explains all of `z`.
+    """
+    arrays = [values.widened(value) for value in inputs]
+    (total,), transpose = jax.vjp(_function(nodes, inputs, nodes[-1].outputs, values), *arrays)
+    gradients = transpose([stabilized_ratio(relevance[0], parts * total, values.settings.stabilizer)])
+    # An additive mask leaves infinities, which have no share.
+    return [
+        jnp.where(jnp.isinf(x), 0, x) * gradient
+        for x, gradient in zip(arrays, gradients, strict=True)
+    ]
+
+
+def first_of_two(node: Node, values: Values, relevance: Arrays) -> Arrays:
+    """For `max` and `min`, whose gradient splits ties."""
+    first, second = (values[value] for value in node.inputs)
+    loses = first < second if node.name == "max" else first > second
+    parts = jnp.where(loses, 0, relevance[0]), jnp.where(loses, relevance[0], 0)
+    return [unbroadcast(part, v.shape) for part, v in zip(parts, node.inputs, strict=True)]
+
+
+def first_of_many(node: Node, values: Values, relevance: Arrays) -> Arrays:
+    """For `reduce_max` and `reduce_min`, whose gradient splits ties."""
+    x, axes = jnp.asarray(values[node.inputs[0]]), sorted(map(int, node.params["axes"]))
+    sizes = [size if axis in axes else 1 for axis, size in enumerate(x.shape)]
+    count = math.prod(sizes)
+    positions = jnp.arange(count, dtype=jnp.int32).reshape(sizes)
+    wins = x == jnp.expand_dims(values[node.output], axes)
+    first = jnp.where(wins, positions, count).min(axes, keepdims=True)
+    return [jnp.where(positions == first, jnp.expand_dims(relevance[0], axes), 0)]
+
+
+def softmax(match: Softmax, values: Values, relevance: Arrays) -> Arrays:
+    """`R = z·(R′ − s·ΣR′)`, where masked logits get nothing (Achtibat et al. 2024)."""
+    logits = values.widened(match.logits)
+    masked = logits < _MASKED_BELOW
+    weights = jax.nn.softmax(jnp.where(masked, 2 * _MASKED_BELOW, logits), match.axes)
+    received = relevance[0].sum(match.axes, keepdims=True)
+    return [jnp.where(masked, 0, logits) * (relevance[0] - weights * received)]
+
+
+def embedding(node: Node, tokens: Sequence[Value], values: Values, relevance: Arrays) -> Arrays:
+    """Each token gets the sum over the features that it looked up."""
+    if node.name != "gather":
+        return pass_through(tokens, values, relevance)
+    numbers, table = node.params["dimension_numbers"], node.inputs[0]
+    total = relevance[0].sum(numbers.offset_dims)[..., None]
+    # An index along an axis that is taken whole chooses nothing.
+    chooses = np.array(
+        [node.params["slice_sizes"][axis] < table.shape[axis] for axis in numbers.start_index_map]
+    )
+    weights = chooses if chooses.any() else ~chooses
+    weights = (weights / weights.sum()).reshape((1,) * (total.ndim - 1) + (-1,))
+    return [total * weights.astype(values.dtype)]
+
+
+def custom(node: Node, values: Values, relevance: Arrays) -> Arrays:
+    output, *inputs = (jnp.asarray(values[value]) for value in node.inputs)
+    parts = node.params["rule"](*inputs, output, relevance[0])
+    return [part for part, value in zip(parts, node.inputs[1:], strict=True) if value.dependent]
+
+
+def absorb(values: Values, relevance: Arrays) -> Arrays:
+    return []
+
+
+def _function(
+    nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Value], values: Values
+) -> Callable[..., list[Array]]:
+    """The equations as a function of `inputs`, with all their data in the relevance's type."""
+
+    def function(*arrays: Array) -> list[Array]:
+        known = dict(zip(inputs, arrays, strict=True))
+        for node in nodes:
+            data = operations.data_positions(node)
+            operands = [
+                (known[value] if value in known else values.widened(value))
+                if position in data
+                else values[value]
+                for position, value in enumerate(node.inputs)
+            ]
+            results = kernels.run_widened(node, operands, exact=values.settings.exact)
+            known.update(zip(node.outputs, results, strict=True))
+        return [known[value] for value in outputs]
+
+    return function

@@ -1,0 +1,80 @@
+"""`explain`: trace the model, group its equations into layers, and pass relevance back."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from layerkit._core import arguments
+from layerkit.relevance import start as starts
+from layerkit.relevance.composites import Composite, as_composite
+from layerkit.relevance.engine import assignment, forward, grouping, propagation, tracing
+from layerkit.relevance.explanation import Account, Explanation
+from layerkit.relevance.rules import Rule
+
+
+def explain(
+    model: Callable[..., jax.Array],
+    x: Any,
+    *args: Any,
+    target: ArrayLike | None = None,
+    output_relevance: starts.OutputRelevance | None = None,
+    rules: Composite | Rule | None = None,
+) -> Explanation:
+    """Divides a model's output among its inputs, by Layer-wise Relevance Propagation.
+
+    Relevance starts as the target's own output value, and each layer hands it back to its inputs
+    by a rule (Bach et al. 2015; Montavon et al. 2019). A final sigmoid, softmax or log-softmax is
+    left out. It works under `jit`, `vmap` and `grad`.
+
+    Args:
+      model: any callable from `x` to an array, in eval mode. It is not changed.
+      x: an array, or a pytree of arrays. Token ids get one relevance for each token.
+      *args: further arguments of the model, such as a mask. They count as constants.
+      target: an index into the output's last axis, or one for each sample. By default the largest
+        output. A traced one that is out of range explains nothing: `start` is zero.
+      output_relevance: in place of `target`, the starting relevance itself: an array, or a function
+        of the logits.
+      rules: a `Composite`, or one rule for every weighted layer. By default `epsilon_plus()`.
+
+    Raises:
+      ValueError: if relevance reaches an operation with no rule, or the model is in training mode.
+
+    Examples:
+      >>> kernel = jnp.array([[1.0, -1.0], [2.0, 0.5], [0.0, 1.0]])
+      >>> explanation = explain(lambda x: x @ kernel, jnp.array([[3.0, 1.0, 2.0]]))
+      >>> explanation.start.tolist(), explanation.relevance.round(3).tolist()
+      ([[5.0, 0.0]], [[3.0, 2.0, 0.0]])
+    """
+    if not callable(model):
+        raise TypeError(
+            f"explain: model must be callable, got {type(model).__name__}. Pass the model first, "
+            "and then its input."
+        )
+    if target is not None and output_relevance is not None:
+        raise ValueError(
+            f"explain: got both target={target!r} and output_relevance, which each say where "
+            "relevance starts. Pass only one."
+        )
+    composite = as_composite("explain", rules)
+    x = jax.tree.map(lambda leaf: arguments.as_array("explain", "x", leaf), x)
+    leaves, structure = jax.tree.flatten(x)
+
+    graph = tracing.trace(model, x, args)
+    plan = grouping.group_model(graph, composite.attention)
+    exact = assignment.assign(plan, composite)
+    if output_relevance is None:
+        starts.check_unambiguous("explain", graph.outputs[0].shape, x)
+
+    dtype = arguments.accumulator_type(jnp.result_type(*leaves, graph.outputs[0].dtype))
+    values = forward.evaluate(graph, leaves, forward.Settings(dtype, exact, composite.stabilizer))
+    output, logits = jnp.asarray(values[graph.outputs[0]]), values.widened(graph.outputs[1])
+    if output_relevance is None:
+        start = jnp.where(starts.target_mask("explain", target, output, logits), logits, 0)
+    else:
+        start = starts.given_start(output_relevance, logits, dtype)
+
+    relevance, account = propagation.propagate(plan, values, [start], graph.inputs)
+    return Explanation(structure.unflatten(relevance), output, start, Account(account))

@@ -1,0 +1,78 @@
+"""The relevance that an explanation begins with."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from layerkit._core import arguments
+
+Array = jax.Array
+OutputRelevance = ArrayLike | Callable[[Array], ArrayLike]
+
+
+def check_unambiguous(op: str, output_shape: tuple[int, ...], x: Any) -> None:
+    """Refuses an output that could hold a score for each sample, or for each class."""
+    if len(output_shape) == 1 and any(a.shape[:1] == output_shape for a in jax.tree.leaves(x)):
+        raise ValueError(
+            f"{op}: the output has shape {output_shape}, as long as x's first axis, so it could "
+            "hold a score for each sample or for each class. For samples, pass "
+            "output_relevance=lambda y: y, or make the model return y[:, None]. For classes, pass "
+            "output_relevance=lambda y: y * jax.nn.one_hot(target, len(y)), or make the model "
+            "return y[None]."
+        )
+
+
+def target_mask(op: str, target: Any, output: Array, logits: Array) -> Array:
+    """Marks the target along the last axis: by default the largest output."""
+    if output.ndim == 0:
+        if target is not None:
+            raise ValueError(f"{op}: target is {target!r}, but the output is a scalar. Omit it.")
+        return jnp.ones_like(output, bool)
+    if target is None:
+        # A sigmoid or a softmax can round different logits to the same output.
+        largest = ~(output < output.max(-1, keepdims=True))
+        index = jnp.where(largest, logits, -jnp.inf).argmax(-1, keepdims=True)
+    else:
+        index = _check_target(op, target, output.shape)
+    return jax.lax.broadcasted_iota(index.dtype, output.shape, output.ndim - 1) == index
+
+
+def given_start(output_relevance: OutputRelevance, logits: Array, dtype: DTypeLike) -> Array:
+    given = output_relevance(logits) if callable(output_relevance) else output_relevance
+    start = arguments.as_array("explain", "output_relevance", given).astype(dtype)
+    try:
+        return jnp.zeros_like(logits, dtype) + jnp.broadcast_to(start, logits.shape)
+    except ValueError as error:
+        raise ValueError(
+            f"explain: output_relevance has shape {start.shape}, which does not broadcast to the "
+            f"output's {logits.shape}. Give it the output's shape."
+        ) from error
+
+
+def _check_target(op: str, target: Any, shape: tuple[int, ...]) -> Array:
+    index = arguments.as_array(op, "target", target)
+    if not jnp.issubdtype(index.dtype, jnp.integer):
+        raise TypeError(
+            f"{op}: target must be an integer or one for each sample, got dtype {index.dtype}. "
+            "For one-hot labels, pass labels.argmax(-1)."
+        )
+    *samples, classes = shape
+    if index.shape != tuple(samples[: index.ndim]):
+        raise ValueError(
+            f"{op}: target has shape {index.shape}, but the output has {shape}. "
+            f"Pass one int, or an array of shape {tuple(samples)}."
+        )
+    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(target)):
+        known = np.asarray(target).astype(np.int64)
+        outside = known[(known < -classes) | (known >= classes)]
+        if outside.size:
+            raise ValueError(
+                f"{op}: target {outside[0]} is outside the output's last axis, of size {classes}. "
+                f"Pass a target from 0 to {classes - 1}."
+            )
+    index = index.astype(jnp.int32).reshape(index.shape + (1,) * (len(shape) - index.ndim))
+    return jnp.where(index < 0, index + classes, index)
