@@ -28,16 +28,19 @@ class LayerRelevance:
     absorbed: jax.Array
 
 
+@jax.tree_util.register_pytree_node_class
 class Account(tuple[LayerRelevance, ...]):
     """A tuple of `LayerRelevance` that prints as a table."""
 
     def __str__(self) -> str:
         return _table(_rows(self))
 
+    def tree_flatten(self) -> tuple[tuple[LayerRelevance, ...], None]:
+        return tuple(self), None
 
-jax.tree_util.register_pytree_node(
-    Account, lambda account: (tuple(account), None), lambda _, layers: Account(layers)
-)
+    @classmethod
+    def tree_unflatten(cls, _: None, layers: Sequence[LayerRelevance]) -> "Account":
+        return cls(layers)
 
 
 @jax.tree_util.register_dataclass
@@ -63,7 +66,9 @@ class Explanation:
     def __str__(self) -> str:
         absorbed = _total([layer.absorbed for layer in self.layers])
         first = ("(input)", "", "", _total(self.relevance), "")
-        return _table([first, *_rows(self.layers), ("(start)", "", "", _total(self.start), absorbed)])
+        return _table(
+            [first, *_rows(self.layers), ("(start)", "", "", _total(self.start), absorbed)]
+        )
 
 
 def _rows(layers: Sequence[LayerRelevance]) -> list[tuple[str, ...]]:

@@ -45,8 +45,9 @@ def explain(
     Examples:
       >>> kernel = jnp.array([[1.0, -1.0], [2.0, 0.5], [0.0, 1.0]])
       >>> explanation = explain(lambda x: x @ kernel, jnp.array([[3.0, 1.0, 2.0]]))
-      >>> explanation.start.tolist(), explanation.relevance.round(3).tolist()
-      ([[5.0, 0.0]], [[3.0, 2.0, 0.0]])
+      >>> with jnp.printoptions(precision=3):
+      ...     print(explanation.start, explanation.relevance)
+      [[5. 0.]] [[3. 2. 0.]]
     """
     if not callable(model):
         raise TypeError(
@@ -77,4 +78,4 @@ def explain(
         start = starts.given_start(output_relevance, logits, dtype)
 
     relevance, account = propagation.propagate(plan, values, [start], graph.inputs)
-    return Explanation(structure.unflatten(relevance), output, start, Account(account))
+    return Explanation(jax.tree.unflatten(structure, relevance), output, start, Account(account))

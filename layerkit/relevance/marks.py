@@ -65,8 +65,8 @@ def as_constant(function: Callable[Parameters, Result]) -> Callable[Parameters, 
     Examples:
       >>> from layerkit.relevance import explain
       >>> peak = as_constant(jnp.max)
-      >>> explain(lambda x: (x / peak(x)).sum(), jnp.array([1.0, 4.0])).relevance.round(3).tolist()
-      [0.25, 1.0]
+      >>> explain(lambda x: x[0] / peak(x), jnp.array([1.0, 4.0])).relevance.tolist()
+      [0.25, 0.0]
     """
     return _mark_results("as_constant", function, "constant")
 

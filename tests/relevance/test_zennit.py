@@ -207,6 +207,8 @@ def test_matches_zennit(architecture, rank, library, name, float64):
 
     np.testing.assert_allclose(explanation.output, output.movedim(1, -1), atol=1e-10)
     assert np.abs(expected).max() > 1e-5
-    np.testing.assert_allclose(explanation.relevance, expected, rtol=0, atol=1e-4 * np.abs(expected).max())
+    np.testing.assert_allclose(
+        explanation.relevance, expected, rtol=0, atol=1e-4 * np.abs(expected).max()
+    )
     absorbed = sum(layer.absorbed for layer in explanation.layers)
     np.testing.assert_allclose(explanation.relevance.sum() + absorbed, explanation.start.sum())

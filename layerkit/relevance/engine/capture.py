@@ -33,7 +33,7 @@ def capture(model: Model, args: tuple[Any, ...]) -> Captured:
     def call(arrays: Sequence[Any], x: Any) -> Any:
         given = dict(zip(traced, arrays, strict=True))
         leaves = [given.get(index, leaf) for index, (_, leaf) in enumerate(entries)]
-        copies = dict(zip(modules, structure.unflatten(leaves), strict=True))
+        copies = dict(zip(modules, jax.tree.unflatten(structure, leaves), strict=True))
         return rebuild_model(copies)(x, *(rebuild(copies) for rebuild in rebuild_args))
 
     def path(keys: Any) -> str:
@@ -61,10 +61,12 @@ def _open(target: Any, name: str, modules: dict[str, Any], seen: frozenset[int])
         owner = _open(target.__self__, name, modules, seen)
         return lambda copies: types.MethodType(target.__func__, owner(copies))
     if type(target) is functools.partial:
-        parts = [_open(part, name, modules, seen) for part in (target.func, *target.args)]
+        function, *parts = (_open(p, name, modules, seen) for p in (target.func, *target.args))
         keywords = {key: _open(part, key, modules, seen) for key, part in target.keywords.items()}
         return lambda copies: functools.partial(
-            *(part(copies) for part in parts), **{k: part(copies) for k, part in keywords.items()}
+            function(copies),
+            *(part(copies) for part in parts),
+            **{k: part(copies) for k, part in keywords.items()},
         )
     if isinstance(target, types.FunctionType) and id(target) not in seen:
         return _open_function(target, modules, seen | {id(target)})

@@ -33,7 +33,7 @@ def training_mode(node: Node, symptom: str) -> ValueError:
 
 
 def _source_line(node: Node) -> str:
-    """The innermost frame that is the user's. A jitted library function has none, but its call has."""
+    """The user's innermost frame. A jitted library function has none, but its call has."""
     folders = tuple(
         folder + os.sep
         for name in _LIBRARIES

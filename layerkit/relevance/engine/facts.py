@@ -126,7 +126,9 @@ def _is_nonnegative(node: Node) -> bool:
     if node.name == "max":
         return any(known)
     keeps_sign = ("add", "mul", "div", "reduce_sum", "reduce_window_sum")
-    return all(known) and any(node.name in group for group in (COPIES, MOVES, SELECTIONS, keeps_sign))
+    return all(known) and any(
+        node.name in group for group in (COPIES, MOVES, SELECTIONS, keeps_sign)
+    )
 
 
 def _role(node: Node) -> Role | None:

@@ -41,7 +41,9 @@ def run_widened(node: Node, arrays: Sequence[Array], *, exact: bool) -> list[Arr
 
 def _suits_conv3d(node: Node) -> bool:
     params = node.params
-    strided, dilated = (max(params[key], default=1) > 1 for key in ("window_strides", "lhs_dilation"))
+    strided, dilated = (
+        max(params[key], default=1) > 1 for key in ("window_strides", "lhs_dilation")
+    )
     return (
         len(node.output.shape) == 5
         and all(value.has_type(jnp.floating) and all(value.shape) for value in node.inputs)
@@ -64,7 +66,9 @@ def _convolve(node: Node, x: Array, kernel: Array, *, exact: bool) -> Array:
         "precision": "highest" if exact else precision,
     }
     if max(params["lhs_dilation"]) == 1:
-        y = conv3d(x, kernel, strides=params["window_strides"], padding=params["padding"], **options)
+        y = conv3d(
+            x, kernel, strides=params["window_strides"], padding=params["padding"], **options
+        )
     else:
         size = [node.output.shape[axis] for axis in output_axes[2:]]
         y = _convolve_dilated(x, kernel, params, size, options)
@@ -92,7 +96,9 @@ def _convolve_dilated(
 
 
 def _pooled_axes(params: dict[str, Any]) -> list[int]:
-    settings = zip(*(params[k] for k in ("window_dimensions", "window_strides", "padding")), strict=True)
+    settings = zip(
+        *(params[k] for k in ("window_dimensions", "window_strides", "padding")), strict=True
+    )
     return [axis for axis, setting in enumerate(settings) if setting != (1, 1, (0, 0))]
 
 

@@ -49,8 +49,8 @@ def _cross_layer(layer: Layer, values: Values, received: list[Array]) -> Result:
     if layer.rule in ("pass", "winner") or layer.kind in ("gate", "norm", "product"):
         absorbed = jnp.zeros_like(received[0], shape=())
     else:
-        absorbed = sum(part.sum() for part in received) - sum(part.sum() for part in passed)
-    line = LayerRelevance(layer.name, layer.kind, layer.rule, received[0], jnp.asarray(absorbed))
+        absorbed = jnp.asarray(sum(r.sum() for r in received) - sum(r.sum() for r in passed))
+    line = LayerRelevance(layer.name, layer.kind, layer.rule, received[0], absorbed)
     return passed, [line]
 
 
@@ -103,7 +103,9 @@ def _idle(plan: Plan, like: Array, lengths: tuple[int, ...] = ()) -> list[LayerR
     for step in plan.steps:
         if isinstance(step, Block):
             length = (step.node.params["length"],) if step.node.name == "scan" else ()
-            account += [line for inner in step.plans for line in _idle(inner, like, lengths + length)]
+            account += [
+                line for inner in step.plans for line in _idle(inner, like, lengths + length)
+            ]
         elif step.kind:
             zeros = jnp.zeros_like(like, shape=lengths + step.outputs[0].shape)
             account.append(LayerRelevance(step.name, step.kind, step.rule, zeros, zeros.sum()))

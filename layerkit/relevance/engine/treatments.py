@@ -73,7 +73,9 @@ def share(
     """
     arrays = [values.widened(value) for value in inputs]
     (total,), transpose = jax.vjp(_function(nodes, inputs, nodes[-1].outputs, values), *arrays)
-    gradients = transpose([stabilized_ratio(relevance[0], parts * total, values.settings.stabilizer)])
+    gradients = transpose(
+        [stabilized_ratio(relevance[0], parts * total, values.settings.stabilizer)]
+    )
     # An additive mask leaves infinities, which have no share.
     return [
         jnp.where(jnp.isinf(x), 0, x) * gradient
