@@ -14,6 +14,8 @@ from layerkit.relevance.composites import (
 from layerkit.relevance.explanation import Explanation, LayerRelevance
 from layerkit.relevance.functions import explain
 from layerkit.relevance.marks import as_activation, as_constant, as_gate, with_rule
+from layerkit.relevance.metrics import (
+ perturbation_area, perturbation_curve, pointing_game, relevance_mass)
 from layerkit.relevance.rules import AlphaBeta, Epsilon, Flat, Gamma, WSquare, ZBox, ZPlus
 
 __all__ = [
@@ -36,5 +38,9 @@ __all__ = [
     "epsilon_plus",
     "epsilon_plus_flat",
     "explain",
+    "perturbation_area",
+    "perturbation_curve",
+    "pointing_game",
+    "relevance_mass",
     "with_rule",
 ]

@@ -1,0 +1,270 @@
+"""Pictures of one sample's relevance. They need matplotlib, from the `plot` extra.
+
+All use one colour map, centred on zero: red raised the explained output, and blue lowered it.
+`limit` is the size of relevance that gets the full colour.
+"""
+
+import html
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib as mpl
+import matplotlib.pyplot as plt
+import numpy as np
+from jax.typing import ArrayLike
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import CenteredNorm, to_hex
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from layerkit._core import arguments
+
+__all__ = ["plot_heatmap", "plot_series", "plot_slices", "tokens_html"]
+
+_COLOURS = mpl.colormaps["bwr"]
+# A few pixels hold far more relevance than the rest, and would leave those white.
+_PERCENTILE = 99.5
+
+
+def plot_heatmap(
+    relevance: ArrayLike,
+    image: ArrayLike | None = None,
+    *,
+    limit: float | None = None,
+    ax: Axes | None = None,
+) -> Figure:
+    """Draws an image's relevance, alone or over the image in grey.
+
+    Args:
+      relevance: `(H, W)`, or `(H, W, C)`, which is summed over the channels.
+      image: `(H, W)` or `(H, W, C)`, in any range of values.
+      limit: by default the 99.5th percentile of the nonzero relevance's size.
+      ax: where to draw. By default in a new figure.
+
+    Examples:
+      >>> figure = plot_heatmap(np.eye(8), np.ones((8, 8, 3)))
+      >>> figure.axes[0].images[-1].get_array().shape[:2]
+      (8, 8)
+      >>> plt.close(figure)
+    """
+    op = "plot_heatmap"
+    scores = _sample(op, "relevance", relevance, "HW")
+    colours = _colours(op, scores, limit, _PERCENTILE)
+    if ax is None:
+        _, ax = plt.subplots(figsize=(5, 4), layout="constrained")
+    _overlay(ax, scores, None if image is None else _grey(op, "image", image, scores), colours)
+    return _finish([ax], colours)
+
+
+def plot_slices(
+    relevance: ArrayLike,
+    scan: ArrayLike | None = None,
+    *,
+    center: Sequence[int] | None = None,
+    spacing: Sequence[float] = (1, 1, 1),
+    limit: float | None = None,
+    axes: Sequence[Axes] | None = None,
+) -> Figure:
+    """Draws three orthogonal slices of a volume's relevance, alone or over its scan.
+
+    In each, the earlier of the remaining axes runs to the right and the later one up. So a scan in
+    RAS orientation shows its sagittal, coronal and axial views upright.
+
+    Args:
+      relevance: `(D, H, W)`, or `(D, H, W, C)`, which is summed over the channels.
+      scan: `(D, H, W)` or `(D, H, W, C)`, in any range of values.
+      center: the voxel that the slices meet in. By default where the relevance is largest in size.
+      spacing: a voxel's size along each axis.
+      limit: by default the 99.5th percentile of the nonzero relevance's size in the slices.
+      axes: three places to draw. By default in a new figure.
+
+    Examples:
+      >>> relevance = np.zeros((4, 5, 6))
+      >>> relevance[1, 2, 3] = 1
+      >>> figure = plot_slices(relevance)
+      >>> [ax.get_title() for ax in figure.axes[:3]]
+      ['D = 1', 'H = 2', 'W = 3']
+      >>> plt.close(figure)
+    """
+    op = "plot_slices"
+    scores = _sample(op, "relevance", relevance, "DHW")
+    grey = None if scan is None else _grey(op, "scan", scan, scores)
+    peak = np.unravel_index(np.abs(scores).argmax(), scores.shape)
+    voxel = arguments.triple(op, "center", peak if center is None else center, minimum=0)
+    if any(index >= size for index, size in zip(voxel, scores.shape, strict=True)):
+        raise ValueError(f"{op}: center is {voxel}. Pass a voxel inside the size {scores.shape}.")
+    if np.shape(spacing) != (3,) or not np.all(np.asarray(spacing) > 0):
+        raise ValueError(f"{op}: spacing is {spacing!r}. Pass three positive sizes.")
+    if axes is None:
+        _, axes = plt.subplots(1, 3, figsize=(10, 3.4), layout="constrained")
+    if np.shape(np.asarray(axes)) != (3,):
+        raise ValueError(f"{op}: axes is {axes!r}. Pass three, as from plt.subplots(1, 3).")
+
+    slices = [scores.take(index, axis).T for axis, index in enumerate(voxel)]
+    colours = _colours(op, np.concatenate(slices, axis=None), limit, _PERCENTILE)
+    for axis, (ax, index) in enumerate(zip(axes, voxel, strict=True)):
+        across, up = np.delete(spacing, axis)
+        behind = None if grey is None else grey.take(index, axis).T
+        _overlay(ax, slices[axis], behind, colours, origin="lower", aspect=up / across)
+        ax.set_title(f"{'DHW'[axis]} = {index}")
+    return _finish(axes, colours)
+
+
+def plot_series(
+    relevance: ArrayLike,
+    series: ArrayLike | None = None,
+    *,
+    feature_names: Sequence[str] | None = None,
+    limit: float | None = None,
+    ax: Axes | None = None,
+) -> Figure:
+    """Draws a time series' relevance, with a row for each feature and its values as a line.
+
+    Args:
+      relevance: `(T,)` or `(T, F)`.
+      series: shaped like `relevance`. Each feature is scaled to fill its row.
+      feature_names: one for each row.
+      limit: by default the size of the largest relevance.
+      ax: where to draw. By default in a new figure.
+
+    Examples:
+      >>> figure = plot_series(np.eye(5, 2), np.eye(5, 2), feature_names=["pitch", "energy"])
+      >>> len(figure.axes[0].lines)
+      2
+      >>> plt.close(figure)
+    """
+    op = "plot_series"
+    scores = _numbers(op, "relevance", relevance)
+    if scores.ndim not in (1, 2) or not scores.size:
+        raise _shape_error(op, "relevance", scores, "(T,) or (T, F)")
+    if series is not None and np.shape(series) != scores.shape:
+        raise _shape_error(op, "series", np.asarray(series), f"the relevance's {scores.shape}")
+    rows = scores.reshape(len(scores), -1).T
+    if feature_names is not None and len(feature_names) != len(rows):
+        raise ValueError(
+            f"{op}: feature_names has {len(feature_names)} entries, but relevance has "
+            f"{len(rows)} features. Pass one name for each."
+        )
+    colours = _colours(op, scores, limit, 100)
+    if ax is None:
+        _, ax = plt.subplots(figsize=(7, min(1.4 + 0.3 * len(rows), 9)), layout="constrained")
+    _overlay(ax, rows, None, colours, aspect="auto")
+    if series is not None:
+        for row, values in enumerate(np.asarray(series, np.float64).reshape(rows.T.shape).T):
+            ax.plot(row + 0.4 - 0.8 * _to_unit_range(values, 0), color="black", linewidth=0.8)
+    ax.set(xlabel="step", ylabel="feature")
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    if feature_names is not None:
+        ax.set_yticks(range(len(rows)), feature_names)
+    return _finish([ax], colours)
+
+
+def tokens_html(tokens: Sequence[str], relevance: ArrayLike, *, limit: float | None = None) -> str:
+    """Returns HTML in which each token stays text, on its colour. A notebook displays it.
+
+    Args:
+      tokens: the tokens as strings. They are escaped.
+      relevance: `(T,)`, or `(T, F)`, which is summed over the features.
+      limit: by default the size of the largest relevance.
+
+    Examples:
+      >>> "&lt;s&gt;</span>" in tokens_html(["<s>", "fine"], np.array([0.0, 2.0]))
+      True
+    """
+    op = "tokens_html"
+    scores = _sample(op, "relevance", relevance, "T")
+    if isinstance(tokens, str) or len(tokens) != len(scores):
+        raise ValueError(
+            f"{op}: relevance has {len(scores)} entries, but tokens is {tokens!r}. "
+            "Pass a list with one string for each, special tokens included."
+        )
+    # Black text stays readable on 70% of the full colour.
+    backgrounds = 0.3 + 0.7 * _colours(op, scores, limit, 100).to_rgba(scores)[:, :3]
+    spans = (
+        f'<span title="{score:.3g}" style="background:{to_hex(colour)};color:#000;'
+        f'padding:2px;white-space:pre-wrap">{html.escape(str(token))}</span>'
+        for token, score, colour in zip(tokens, scores, backgrounds, strict=True)
+    )
+    return _Html(f'<p style="line-height:1.8">{" ".join(spans)}</p>')
+
+
+class _Html(str):
+    def _repr_html_(self) -> str:
+        return str(self)
+
+
+def _numbers(op: str, name: str, value: Any) -> np.ndarray:
+    array = np.asarray(arguments.as_array(op, name, value), np.float64)
+    if name == "relevance" and not np.isfinite(array).all():
+        raise ValueError(
+            f"{op}: relevance has {np.sum(~np.isfinite(array))} entries that are not finite. "
+            "Check the model's input and output for NaN."
+        )
+    return array
+
+
+def _shape_error(op: str, name: str, array: np.ndarray, wanted: str) -> ValueError:
+    return ValueError(
+        f"{op}: {name} has shape {array.shape}, but must have {wanted}. "
+        f"A plot shows one sample: of a batch, pass {name}[0]."
+    )
+
+
+def _sample(op: str, name: str, value: Any, layout: str) -> np.ndarray:
+    """An array with the axes in `layout`, summed over its channels if it has any."""
+    array = _numbers(op, name, value)
+    batch_of_one = array.ndim > len(layout) and array.shape[0] == 1 and array.shape[-1] > 1
+    if array.ndim not in (len(layout), len(layout) + 1) or batch_of_one or not array.size:
+        axes = ", ".join(layout)
+        raise _shape_error(op, name, array, f"({axes}) or ({axes}, C)")
+    return array if array.ndim == len(layout) else array.sum(-1)
+
+
+def _grey(op: str, name: str, picture: Any, scores: np.ndarray) -> np.ndarray:
+    grey = _sample(op, name, picture, "DHW"[-scores.ndim :])
+    if grey.shape != scores.shape:
+        raise _shape_error(op, name, grey, f"the relevance's size {scores.shape}")
+    return np.nan_to_num(_to_unit_range(grey, 0.5))
+
+
+def _to_unit_range(values: np.ndarray, clipped_percent: float) -> np.ndarray:
+    finite = values[np.isfinite(values)]
+    for percent in (clipped_percent, 0) if finite.size else ():
+        low, high = np.percentile(finite, [percent, 100 - percent])
+        if high > low:
+            return np.clip((values - low) / (high - low), 0, 1)
+    return np.full_like(values, 0.5)
+
+
+def _colours(op: str, scores: np.ndarray, limit: float | None, percentile: float) -> ScalarMappable:
+    if limit is None:
+        sizes = np.abs(scores[scores != 0])
+        limit = float(np.percentile(sizes, percentile)) if sizes.size else 1.0
+    elif not 0 < arguments.real(op, "limit", limit, minimum=0) < math.inf:
+        raise ValueError(f"{op}: limit is {limit!r}. Pass a positive, finite number, or None.")
+    return ScalarMappable(CenteredNorm(halfrange=float(limit)), _COLOURS)
+
+
+def _overlay(
+    ax: Axes, scores: np.ndarray, grey: np.ndarray | None, colours: ScalarMappable, **layout: Any
+) -> None:
+    layout["interpolation"] = "nearest"
+    if grey is None:
+        ax.imshow(scores, cmap=colours.cmap, norm=colours.norm, **layout)
+    else:
+        # On white, the full colour at this opacity is the colour map itself.
+        overlay = _COLOURS((scores > 0).astype(float))
+        overlay[..., 3] = np.clip(np.abs(2 * colours.norm(scores) - 1), 0, 1)
+        ax.imshow(grey, cmap="gray", vmin=0, vmax=1, **layout)
+        ax.imshow(overlay, **layout)
+    ax.set(xticks=[], yticks=[])
+
+
+def _finish(axes: Sequence[Axes], colours: ScalarMappable) -> Figure:
+    figure = axes[0].get_figure(root=True)
+    assert figure is not None
+    axes[0].figure.colorbar(colours, ax=list(axes), label="relevance", shrink=0.8)
+    return figure

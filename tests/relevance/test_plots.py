@@ -1,0 +1,88 @@
+from xml.etree import ElementTree
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+
+from layerkit.relevance.plots import plot_heatmap, plot_series, plot_slices, tokens_html
+from tests.support import normal
+
+RED, WHITE, BLUE = [255, 0, 0], [255, 255, 255], [0, 0, 255]
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    plt.close("all")
+
+
+def colour_at(ax, x, y):
+    ax.figure.canvas.draw()
+    pixels = np.asarray(ax.figure.canvas.buffer_rgba())
+    column, row = ax.transData.transform((x, y)).astype(int)
+    return pixels[len(pixels) - row, column, :3].astype(int)
+
+
+def test_heatmap_is_centred_on_zero():
+    relevance = np.array([[[3.0, 1.0], [0.0, 0.0]], [[-2.0, -2.0], [1.0, 1.0]]])
+    ax = plot_heatmap(relevance, limit=4).axes[0]
+    colours = [colour_at(ax, x, y) for y in range(2) for x in range(2)]
+    np.testing.assert_allclose(colours, [RED, WHITE, BLUE, [255, 127, 127]], atol=2)
+
+
+def test_the_image_shows_where_there_is_no_relevance():
+    ax = plot_heatmap(np.array([[0.0, 0.0], [5.0, -5.0]]), np.array([[9, 700], [9, 700]])).axes[0]
+    colours = [colour_at(ax, x, y) for y in range(2) for x in range(2)]
+    np.testing.assert_allclose(colours, [[0, 0, 0], WHITE, RED, BLUE], atol=2)
+
+
+def test_no_relevance_is_white():
+    np.testing.assert_allclose(colour_at(plot_heatmap(np.zeros((2, 2))).axes[0], 0, 0), WHITE, atol=2)
+
+
+def test_slices_meet_at_the_peak():
+    relevance = np.zeros((4, 5, 6, 1))
+    relevance[1, 2, 3] = -1
+    axes = plot_slices(relevance, normal((4, 5, 6)), spacing=(3, 1, 1)).axes[:3]
+    for ax, place in zip(axes, [(2, 3), (1, 3), (1, 2)], strict=True):
+        np.testing.assert_allclose(colour_at(ax, *place), BLUE, atol=2)
+    assert [ax.get_aspect() for ax in axes] == [1, 1 / 3, 1 / 3]
+
+
+def test_series_has_a_row_for_each_feature():
+    relevance = np.zeros((6, 2))
+    relevance[4, 1] = 2
+    _, ax = plt.subplots()
+    plot_series(relevance, np.arange(12).reshape(6, 2), feature_names=["a", "b"], ax=ax)
+    np.testing.assert_allclose(colour_at(ax, 4, 1.3), RED, atol=2)
+    np.testing.assert_allclose(ax.lines[1].get_ydata(), np.linspace(1.4, 0.6, 6))
+    assert [label.get_text() for label in ax.get_yticklabels()] == ["a", "b"]
+
+
+def test_tokens_stay_text():
+    tokens = ["<script>", 'a&"b', "naïve"]
+    page = tokens_html(tokens, np.array([2.0, 0.0, -2.0]))
+    spans = list(ElementTree.fromstring(page._repr_html_()))
+    assert [span.text for span in spans] == tokens
+    assert [span.get("title") for span in spans] == ["2", "0", "-2"]
+    assert [span.get("style")[11:18] for span in spans] == ["#ff4c4c", "#fffefe", "#4c4cff"]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: plot_heatmap(np.ones((2, 4, 4, 3))), r"pass relevance\[0\]"),
+        (lambda: plot_heatmap(np.ones((1, 4, 4))), r"pass relevance\[0\]"),
+        (lambda: plot_heatmap(np.ones((4, 4)), np.ones((5, 4))), "image has shape"),
+        (lambda: plot_heatmap(np.full((2, 2), np.nan)), "4 entries that are not finite"),
+        (lambda: plot_heatmap(np.ones((2, 2)), limit=0), "limit is 0"),
+        (lambda: plot_slices(np.ones((2, 2, 2)), center=(0, 0, 2)), "center is"),
+        (lambda: plot_slices(np.ones((2, 2, 2)), spacing=(1, 0, 1)), "spacing is"),
+        (lambda: plot_series(np.ones((4, 2)), feature_names=["a"]), "one name for each"),
+        (lambda: plot_series(np.ones((4, 2)), np.ones((2, 4))), "series has shape"),
+        (lambda: tokens_html(["a"], np.ones(2)), "one string for each"),
+    ],
+)
+def test_bad_arguments(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
