@@ -44,7 +44,9 @@ def torch_twin(model):
     twin = torch.nn.Sequential(*layers, *head).eval().requires_grad_(False)
     ours = [layer for layer in model.layers if hasattr(layer, "kernel")]
     for source, copied in zip(ours, [layer for layer in twin if layer.state_dict()], strict=True):
-        copied.weight.copy_(torch.tensor(np.moveaxis(np.array(source.kernel[...]), (-1, -2), (0, 1))))
+        copied.weight.copy_(
+            torch.tensor(np.moveaxis(np.array(source.kernel[...]), (-1, -2), (0, 1)))
+        )
         copied.bias.copy_(torch.tensor(np.array(source.bias[...])))
     return twin
 

@@ -15,7 +15,11 @@ from layerkit.relevance.explanation import Explanation, LayerRelevance
 from layerkit.relevance.functions import explain
 from layerkit.relevance.marks import as_activation, as_constant, as_gate, with_rule
 from layerkit.relevance.metrics import (
- perturbation_area, perturbation_curve, pointing_game, relevance_mass)
+    perturbation_area,
+    perturbation_curve,
+    pointing_game,
+    relevance_mass,
+)
 from layerkit.relevance.rules import AlphaBeta, Epsilon, Flat, Gamma, WSquare, ZBox, ZPlus
 
 __all__ = [

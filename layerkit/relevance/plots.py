@@ -252,12 +252,13 @@ def _overlay(
     ax: Axes, scores: np.ndarray, grey: np.ndarray | None, colours: ScalarMappable, **layout: Any
 ) -> None:
     layout["interpolation"] = "nearest"
+    limit = colours.get_clim()[1]
     if grey is None:
-        ax.imshow(scores, cmap=colours.cmap, norm=colours.norm, **layout)
+        ax.imshow(scores, cmap=_COLOURS, vmin=-limit, vmax=limit, **layout)
     else:
         # On white, the full colour at this opacity is the colour map itself.
         overlay = _COLOURS((scores > 0).astype(float))
-        overlay[..., 3] = np.clip(np.abs(2 * colours.norm(scores) - 1), 0, 1)
+        overlay[..., 3] = np.minimum(np.abs(scores) / limit, 1)
         ax.imshow(grey, cmap="gray", vmin=0, vmax=1, **layout)
         ax.imshow(overlay, **layout)
     ax.set(xticks=[], yticks=[])

@@ -37,7 +37,9 @@ def test_the_image_shows_where_there_is_no_relevance():
 
 
 def test_no_relevance_is_white():
-    np.testing.assert_allclose(colour_at(plot_heatmap(np.zeros((2, 2))).axes[0], 0, 0), WHITE, atol=2)
+    np.testing.assert_allclose(
+        colour_at(plot_heatmap(np.zeros((2, 2))).axes[0], 0, 0), WHITE, atol=2
+    )
 
 
 def test_slices_meet_at_the_peak():
