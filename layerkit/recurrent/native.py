@@ -1,0 +1,131 @@
+"""The LSTM and GRU as calls of the C++ kernels in `csrc/recurrent`, whose `layer.h` reads them."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from layerkit._core.native import Library
+from layerkit.recurrent.cells import LSTMParams, LSTMState, hidden_of
+from layerkit.recurrent.definition import Cell
+from layerkit.recurrent.schedule import Schedule
+from layerkit.recurrent.xla import Saved
+
+_LSTM, _LSTM_WITH_PEEPHOLES, _GRU, _GRU_RESET_FIRST = range(4)
+_VALID, _RESTART, _FROZEN = 1, 2, 4
+_SAVED_GATES = 4
+
+
+def run(library: Library, cell: Cell, *args: Any) -> tuple[Array, Any, Any]:
+    """`definition.run`."""
+    return _forward(library, cell, *args, save=False)[0]
+
+
+def forward(library: Library, cell: Cell, *args: Any) -> tuple[Any, Saved]:
+    """`xla.forward`."""
+    results, saved = _forward(library, cell, *args, save=True)
+    return results, Saved(_as_state(saved[:-_SAVED_GATES]), tuple(saved[-_SAVED_GATES:]))
+
+
+def backward(
+    library: Library,
+    cell: Cell,
+    params: Any,
+    x: Array,
+    schedule: Schedule,
+    saved: Saved,
+    cotangents: Any,
+) -> tuple[Any, Array, Any, Any]:
+    """`xla.backward`."""
+    d_outputs, d_state, d_states = cotangents
+    d_traces = [d_outputs]
+    if schedule.return_states:
+        *d_others, d_hidden = jax.tree.leaves(d_states)
+        d_shown = d_outputs if schedule.hold_outputs else schedule.without_padding(d_outputs)
+        d_traces = [*d_others, d_hidden + d_shown]
+    weights, parts = _weights(params), jax.tree.leaves(d_state)
+    d_x, *gradients = library.call(
+        "recurrent_backward",
+        [_floats(array.shape) for array in (x, *parts, *parts, *weights)],
+        _flags(schedule, x),
+        x,
+        *parts,
+        *d_traces,
+        *jax.tree.leaves(saved),
+        *weights,
+        options=_options(cell, params, schedule),
+    )
+    count = len(parts)
+    pairs = zip(params, gradients[2 * count :], strict=True)
+    d_params = type(params)(*(None if weight is None else gradient for weight, gradient in pairs))
+    return d_params, d_x, _as_state(gradients[:count]), _as_state(gradients[count : 2 * count])
+
+
+def _forward(
+    library: Library,
+    cell: Cell,
+    params: Any,
+    x: Array,
+    state: Any,
+    initial_state: Any,
+    schedule: Schedule,
+    *,
+    save: bool,
+) -> tuple[Any, list[Array]]:
+    *batch, steps, _ = x.shape
+    size, parts = params.hidden_kernel.shape[0], len(jax.tree.leaves(state))
+    traces = parts if schedule.return_states else 1
+    per_sequence = [_flags(schedule, x), x, *jax.tree.leaves((state, initial_state))]
+    results = library.call(
+        "recurrent_forward",
+        [_floats((math.prod(batch), size))] * parts
+        + [_floats((math.prod(batch), steps, size))] * traces
+        + [_floats((steps, *batch, size))] * (parts + _SAVED_GATES if save else 0),
+        *(array.reshape(math.prod(batch), *array.shape[len(batch) :]) for array in per_sequence),
+        *_weights(params),
+        options=_options(cell, params, schedule),
+        sample_inputs=0 if save else len(per_sequence),
+    )
+    shown = [array.reshape(*batch, *array.shape[1:]) for array in results[: parts + traces]]
+    outputs, states = shown[-1], _as_state(shown[parts:]) if schedule.return_states else None
+    if schedule.return_states and not schedule.hold_outputs:
+        outputs = schedule.without_padding(hidden_of(states))
+    return (outputs, _as_state(shown[:parts]), states), list(results[parts + traces :])
+
+
+def _options(cell: Cell, params: Any, schedule: Schedule) -> list[int]:
+    if isinstance(params, LSTMParams):
+        kind = _LSTM if params.peephole is None else _LSTM_WITH_PEEPHOLES
+    else:
+        kind = _GRU if cell.reset_after else _GRU_RESET_FIRST
+    # The states at every step are held outputs.
+    holds = schedule.hold_outputs or schedule.return_states
+    return [kind, schedule.reverse, holds, schedule.return_states]
+
+
+def _flags(schedule: Schedule, x: Array) -> Array:
+    valid = jnp.ones(x.shape[:-1], bool) if schedule.valid is None else schedule.valid
+    flags = _VALID * valid.astype(jnp.uint8)
+    for bit, marked in ((_RESTART, schedule.restart), (_FROZEN, schedule.frozen)):
+        if marked is not None:
+            flags += bit * marked.astype(jnp.uint8)
+    return flags
+
+
+def _weights(params: Any) -> list[Array]:
+    """The two kernels, the bias, and `3H` more: the peepholes or the hidden bias."""
+    input_kernel, hidden_kernel, bias, extra = params
+    size, width = hidden_kernel.shape
+    bias = jnp.zeros(width, jnp.float32) if bias is None else bias
+    extra = jnp.zeros(3 * size, jnp.float32) if extra is None else extra
+    return [input_kernel, hidden_kernel, bias, extra]
+
+
+def _as_state(parts: Any) -> Any:
+    return LSTMState(*parts) if len(parts) == 2 else parts[0]
+
+
+def _floats(shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)

@@ -1,0 +1,167 @@
+"""Both passes of the gradient rule in plain JAX. `gradient.py` has the formulas."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from layerkit.recurrent.cells import (
+    GRUParams,
+    LSTMParams,
+    LSTMState,
+    add_peephole,
+    affine,
+    gru_recur,
+    hidden_of,
+)
+from layerkit.recurrent.definition import Cell
+from layerkit.recurrent.loop import scan_over_time, scan_steps
+from layerkit.recurrent.schedule import Schedule, select
+from layerkit.recurrent.states import laid_out_like
+
+
+class Saved(NamedTuple):
+    """What the forward pass keeps of each step: arrays `(T, *batch, H)`, zero where masked.
+
+    The native kernels keep the same, so that either backward pass can follow either forward.
+    """
+
+    start: Any
+    gates: tuple[Array, ...]
+
+
+def forward(
+    cell: Cell, params: Any, x: Array, state: Any, initial_state: Any, schedule: Schedule
+) -> tuple[Any, Saved]:
+    """Returns the results of `definition.run`, and what `backward` needs."""
+
+    def step(start: Any, projected: Array) -> tuple[Any, Saved]:
+        state, gates = cell.step(params, start, projected)
+        return state, Saved(start, gates)
+
+    time_axis = x.ndim - 2
+    projected = cell.project(params, schedule.without_padding(x))
+    recording = dataclasses.replace(schedule, hold_outputs=False, return_states=True)
+    saved, state, states = scan_steps(
+        step, projected, state, initial_state, None, recording, time_axis
+    )
+    outputs = hidden_of(states)
+    if not schedule.hold_outputs:
+        outputs = schedule.without_padding(outputs)
+    results = outputs, state, states if schedule.return_states else None
+    return results, _move_time(saved, time_axis, 0)
+
+
+def backward(
+    cell: Cell, params: Any, x: Array, schedule: Schedule, saved: Saved, cotangents: Any
+) -> tuple[Any, Array, Any, Any]:
+    """Returns the gradients of `params`, `x`, `state` and `initial_state`."""
+    d_outputs, d_state, d_states = cotangents
+    time_axis = x.ndim - 2
+    saved = _move_time(saved, 0, time_axis)
+    if not schedule.hold_outputs:
+        d_outputs = schedule.without_padding(d_outputs)
+    is_lstm = isinstance(params, LSTMParams)
+    step_back = _lstm_step_back if is_lstm else _gru_step_back
+
+    def step(carry: tuple[Any, Any], inputs: tuple[Any, ...]) -> tuple[Any, Array]:
+        (d_end, d_initial), (d_output, d_stacked, kept, now) = carry, inputs
+        d_end = d_end._replace(hidden=d_end.hidden + d_output) if is_lstm else d_end + d_output
+        if d_stacked is not None:
+            d_end = _add(d_end, d_stacked)
+        zeros = jax.tree.map(jnp.zeros_like, d_end)
+        if now.frozen is not None:
+            d_end = select(now.frozen, zeros, d_end)
+        d_start, d_sums = step_back(cell, params, kept, now.without_padding(d_end))
+        if now.restart is not None:
+            d_initial = _add(d_initial, select(now.restart, d_start, zeros))
+            d_start = select(now.restart, zeros, d_start)
+        if now.valid is not None:
+            d_start = select(now.valid, d_start, d_end)
+        return (d_start, d_initial), d_sums
+
+    inputs = d_outputs, d_states, saved, schedule
+    carry = laid_out_like((d_state, jax.tree.map(jnp.zeros_like, d_state)), (x, inputs), time_axis)
+    (d_state, d_initial), d_sums = scan_over_time(
+        step, carry, inputs, time_axis, reverse=not schedule.reverse
+    )
+
+    def sums(params: Any, x: Array) -> Array:
+        recurrent_sums = _lstm_recurrent_sums if is_lstm else _gru_recurrent_sums
+        return cell.project(params, schedule.without_padding(x)) + recurrent_sums(
+            cell, params, saved
+        )
+
+    # With the saved states fixed, the sums are linear in each weight and in x. Their pullback
+    # is one product for each, and gives it the sharding of its argument.
+    d_params, d_x = jax.vjp(sums, params, x)[1](d_sums)
+    return d_params, d_x, d_state, d_initial
+
+
+def _lstm_step_back(
+    cell: Cell, params: LSTMParams, kept: Saved, d_end: LSTMState
+) -> tuple[LSTMState, Array]:
+    (i, f, g, o), start = kept.gates, kept.start
+    squashed = jnp.tanh(f * start.cell + i * g)
+    d_o = d_end.hidden * squashed * o * (1 - o)
+    d_cell = add_peephole(d_end.cell + d_end.hidden * o * (1 - squashed**2), params, 2, d_o)
+    d_i = d_cell * g * i * (1 - i)
+    d_f = d_cell * start.cell * f * (1 - f)
+    d_g = d_cell * i * (1 - g**2)
+    d_sums = jnp.concatenate([d_i, d_f, d_g, d_o], axis=-1)
+    d_cell = add_peephole(add_peephole(d_cell * f, params, 0, d_i), params, 1, d_f)
+    return LSTMState(d_cell, affine(d_sums, params.hidden_kernel.T, None, cell.precision)), d_sums
+
+
+def _lstm_recurrent_sums(cell: Cell, params: LSTMParams, saved: Saved) -> Array:
+    """The state's share of the gates' sums, at every step."""
+    (i, f, g, _), start = saved.gates, saved.start
+    total = affine(start.hidden, params.hidden_kernel, None, cell.precision)
+    if params.peephole is None:
+        return total
+    to_i, to_f, to_g, to_o = jnp.split(total, 4, axis=-1)
+    to_i = add_peephole(to_i, params, 0, start.cell)
+    to_f = add_peephole(to_f, params, 1, start.cell)
+    to_o = add_peephole(to_o, params, 2, f * start.cell + i * g)
+    return jnp.concatenate([to_i, to_f, to_g, to_o], axis=-1)
+
+
+def _gru_step_back(cell: Cell, params: GRUParams, kept: Saved, d_end: Array) -> tuple[Array, Array]:
+    (r, z, n, h_n), hidden = kept.gates, kept.start
+
+    def through(kernel: Array, *d_gates: Array) -> Array:
+        return affine(jnp.concatenate(d_gates, axis=-1), kernel.T, None, cell.precision)
+
+    d_n = d_end * (1 - z) * (1 - n**2)
+    d_z = d_end * (hidden - n) * z * (1 - z)
+    if cell.reset_after:
+        d_r = d_n * h_n * r * (1 - r)
+        d_hidden = through(params.hidden_kernel, d_r, d_z, r * d_n)
+    else:
+        gates_kernel, candidate_kernel = jnp.split(params.hidden_kernel, [2 * r.shape[-1]], axis=1)
+        d_reset_hidden = through(candidate_kernel, d_n)
+        d_r = d_reset_hidden * hidden * r * (1 - r)
+        d_hidden = r * d_reset_hidden + through(gates_kernel, d_r, d_z)
+    return d_end * z + d_hidden, jnp.concatenate([d_r, d_z, d_n], axis=-1)
+
+
+def _gru_recurrent_sums(cell: Cell, params: GRUParams, saved: Saved) -> Array:
+    """The state's share of the gates' sums, at every step."""
+    (r, _, _, h_n), hidden = saved.gates, saved.start
+    boundary = 2 * r.shape[-1]
+    to_gates = gru_recur(params, hidden, slice(boundary), cell.precision)
+    if cell.reset_after:
+        to_candidate = r * gru_recur(params, hidden, slice(boundary, None), cell.precision)
+    else:
+        to_candidate = gru_recur(params, h_n, slice(boundary, None), cell.precision)
+    return jnp.concatenate([to_gates, to_candidate], axis=-1)
+
+
+def _add(a: Any, b: Any) -> Any:
+    return jax.tree.map(jnp.add, a, b)
+
+
+def _move_time(tree: Any, source: int, destination: int) -> Any:
+    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, source, destination), tree)

@@ -1,0 +1,135 @@
+"""The layers as loops over one sequence and one step at a time, differentiated by PyTorch.
+
+The loops follow the words of the manual, and share no code with layerkit.
+"""
+
+import functools
+
+import jax
+import numpy as np
+import torch
+
+from layerkit import recurrent
+from layerkit.recurrent import GRUParams, LSTMParams, LSTMState, RNNParams
+
+GATED = ["lstm", "lstm_peepholes", "gru", "gru_reset_before"]
+CELLS = [*GATED, "rnn"]
+
+
+def layer(cell, implementation=None):
+    """layerkit's function for one of `CELLS`."""
+    if cell == "rnn":
+        return recurrent.rnn
+    if cell.startswith("lstm"):
+        return functools.partial(recurrent.lstm, implementation=implementation)
+    return functools.partial(
+        recurrent.gru, reset_after=cell == "gru", implementation=implementation
+    )
+
+
+def random_inputs(cell, batch, steps, features, size, *, seed=0, bias=True, dtype=np.float32):
+    """Returns `params, x, state, initial_state`."""
+    rng = np.random.default_rng(seed)
+
+    def draw(*shape, scale=1.0):
+        return (scale * rng.standard_normal(shape)).astype(dtype)
+
+    width = {"lst": 4, "gru": 3, "rnn": 1}[cell[:3]] * size
+    fields = [
+        draw(features, width, scale=max(features, 1) ** -0.5),
+        draw(size, width, scale=size**-0.5),
+        draw(width) if bias else None,
+    ]
+    if cell.startswith("lstm"):
+        params = LSTMParams(*fields, draw(3, size) if cell == "lstm_peepholes" else None)
+        states = [LSTMState(draw(*batch, size), draw(*batch, size)) for _ in range(2)]
+    else:
+        params = RNNParams(*fields)
+        if cell != "rnn":
+            params = GRUParams(*fields, draw(width) if bias else None)
+        states = [draw(*batch, size) for _ in range(2)]
+    return params, draw(*batch, steps, features), *states
+
+
+def random_like(tree, seed=1):
+    rng = np.random.default_rng(seed)
+    return jax.tree.map(lambda leaf: rng.standard_normal(leaf.shape).astype(leaf.dtype), tree)
+
+
+def _step(cell, params, state, x):
+    """One step of one sequence. `state` is a list that ends with the hidden state."""
+    hidden = state[-1]
+    a = x @ params.input_kernel + (0 if params.bias is None else params.bias)
+    if cell == "rnn":
+        return [torch.tanh(a + hidden @ params.hidden_kernel)]
+    if cell.startswith("lstm"):
+        i, f, g, o = (a + hidden @ params.hidden_kernel).chunk(4)
+        p = [0, 0, 0] if params.peephole is None else params.peephole
+        c = state[0]
+        c = (f + p[1] * c).sigmoid() * c + (i + p[0] * c).sigmoid() * g.tanh()
+        return [c, (o + p[2] * c).sigmoid() * c.tanh()]
+
+    def u(v):
+        bias = 0 if params.hidden_bias is None else params.hidden_bias
+        return (v @ params.hidden_kernel + bias).chunk(3)
+
+    a = a.chunk(3)
+    r, z = (a[0] + u(hidden)[0]).sigmoid(), (a[1] + u(hidden)[1]).sigmoid()
+    n = (a[2] + (r * u(hidden)[2] if cell == "gru" else u(r * hidden)[2])).tanh()
+    return [(1 - z) * n + z * hidden]
+
+
+def _sequence(step, x, state, initial, valid, resets, reverse, hold_outputs, truncate_gradient):
+    """Returns the outputs and the states of one sequence, by step, and the last state."""
+    steps = len(x)
+    outputs, states = [None] * steps, [None] * steps
+    remaining, crossed = int(valid.sum()), False
+    for t in reversed(range(steps)) if reverse else range(steps):
+        boundary = t + 1 if reverse else t
+        crossed |= boundary < steps and bool(resets[boundary])
+        if valid[t]:
+            state, crossed = step(initial if crossed else state, x[t]), False
+        if truncate_gradient is not None and remaining > truncate_gradient:
+            state = [part.detach() for part in state]
+        remaining -= int(valid[t])
+        outputs[t] = state[-1] if valid[t] or hold_outputs else torch.zeros_like(state[-1])
+        states[t] = state
+    return outputs, states, state
+
+
+def results_and_gradients(
+    cell,
+    inputs,
+    cotangents,
+    *,
+    mask=None,
+    lengths=None,
+    resets=None,
+    reverse=False,
+    hold_outputs=False,
+    return_states=False,
+    truncate_gradient=None,
+):
+    """The leaves of the layer's results and of its inputs' gradients, in float64."""
+    inputs = jax.tree.map(lambda a: torch.tensor(np.float64(a), requires_grad=True), inputs)
+    params, x, state, initial = inputs
+    batch, steps, _ = x.shape
+    valid = np.ones((batch, steps), bool) if mask is None else np.asarray(mask, bool)
+    if lengths is not None:
+        valid = valid & (np.arange(steps) < np.asarray(lengths)[:, None])
+    resets = np.zeros((batch, steps), bool) if resets is None else resets
+    step = functools.partial(_step, cell, params)
+
+    rows = []
+    for b in range(batch):
+        starts = [[part[b] for part in jax.tree.leaves(tree)] for tree in (state, initial)]
+        options = valid[b], resets[b], reverse, hold_outputs, truncate_gradient
+        outputs, states, last = _sequence(step, x[b], *starts, *options)
+        by_part = [torch.stack(part) for part in zip(*states, strict=True)]
+        rows.append([torch.stack(outputs), *last, *(by_part if return_states else [])])
+    results = [torch.stack(leaf) for leaf in zip(*rows, strict=True)]
+
+    pairs = zip(results, jax.tree.leaves(cotangents), strict=True)
+    loss = sum((result * torch.tensor(np.float64(weight))).sum() for result, weight in pairs)
+    gradients = torch.autograd.grad(loss, jax.tree.leaves(inputs), materialize_grads=True)
+    return [leaf.detach().numpy() for leaf in (*results, *gradients)]
