@@ -2,7 +2,9 @@
 
 from layerkit.conv3d.modules import AvgPool3D, Conv3D, ConvTranspose3D, MaxPool3D
 from layerkit.norm.modules import BatchNorm
+from layerkit.recurrent.modules import GRU, LSTM, NTM, RNN
+from layerkit.relevance.modules import LRP
 
 __version__ = "0.1.0"
 
-__all__ = ["AvgPool3D", "BatchNorm", "Conv3D", "ConvTranspose3D", "MaxPool3D"]
+__all__ = ["GRU", "LRP", "LSTM", "NTM", "RNN", "AvgPool3D", "BatchNorm", "Conv3D", "ConvTranspose3D", "MaxPool3D"]

@@ -1,3 +1,5 @@
+import gc
+
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
@@ -6,6 +8,8 @@ from layerkit._core import native
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", 2)
+# Nearly all of the suite's time is compilation.
+jax.config.update("jax_disable_most_optimizations", True)
 
 settings.register_profile(
     "seeded",
@@ -23,6 +27,14 @@ def _select(name, monkeypatch):
         return "xla"
     monkeypatch.setenv("LAYERKIT_INSTRUCTION_SET", name)
     return "native"
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _forget_compilations():
+    """Or else every garbage collection walks all that earlier files traced."""
+    jax.clear_caches()
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_generate_tests(metafunc):

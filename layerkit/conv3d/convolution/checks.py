@@ -12,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from layerkit._core import arguments
 from layerkit._core.arguments import Size, Triple
 from layerkit._core.dispatch import Implementation, check_implementation, choose_backend
+from layerkit._core.sharding import partitioned
 from layerkit.conv3d import geometry
 from layerkit.conv3d.convolution import gradient
 from layerkit.conv3d.convolution.definition import ConvSpec
@@ -84,7 +85,7 @@ def conv(options: Options, x: jax.Array, kernel: jax.Array, bias: jax.Array | No
         volume = jnp.pad(volume, pads, PAD_MODES[options.padding])
         options = dataclasses.replace(options, padding="VALID")
     spec = options.spec(volume.shape[1:4], kernel.shape[:3], x.dtype)
-    return split_batch(gradient.conv(spec, volume, kernel, bias), x)
+    return split_batch(partitioned(gradient.conv, spec, volume, kernel, bias), x)
 
 
 def transpose(
@@ -119,7 +120,7 @@ def transpose(
             f"{op}: conv3d does not map output_size {chosen} to x's size {size}. Choose {listed}."
         )
     spec = options.spec(chosen, window, x.dtype)
-    return split_batch(gradient.transpose(spec, merge_batch(x), kernel, bias), x)
+    return split_batch(partitioned(gradient.transpose, spec, merge_batch(x), kernel, bias), x)
 
 
 def operands(

@@ -7,6 +7,7 @@ from jax.typing import ArrayLike
 from layerkit._core import arguments
 from layerkit._core.arguments import Size
 from layerkit._core.dispatch import Implementation
+from layerkit._core.sharding import partitioned
 from layerkit.conv3d import geometry
 from layerkit.conv3d.convolution import checks, gradient
 from layerkit.conv3d.convolution.checks import Options
@@ -48,6 +49,7 @@ def conv3d(
       `(*batch, D', H', W', C_out)`.
 
     Examples:
+      >>> import jax.numpy as jnp
       >>> x, kernel = jnp.ones((2, 8, 8, 8, 1)), jnp.ones((3, 3, 3, 1, 4))
       >>> conv3d(x, kernel, strides=2).shape
       (2, 4, 4, 4, 4)
@@ -89,6 +91,7 @@ def conv_transpose3d(
       `(*batch, D, H, W, C_in)`.
 
     Examples:
+      >>> import jax.numpy as jnp
       >>> x, kernel = jnp.ones((4, 4, 4, 8)), jnp.ones((3, 3, 3, 2, 8))
       >>> conv_transpose3d(x, kernel, strides=2, output_size=(7, 8, 7)).shape
       (7, 8, 7, 2)
@@ -127,6 +130,7 @@ def conv3d_kernel_grad(
       `(kd, kh, kw, C_in // feature_group_count, C_out)`, summed over the batch.
 
     Examples:
+      >>> import jax.numpy as jnp
       >>> x, dy = jnp.ones((2, 6, 6, 6, 1)), jnp.ones((2, 4, 4, 4, 5))
       >>> conv3d_kernel_grad(x, dy, 3, padding="VALID").shape
       (3, 3, 3, 1, 5)
@@ -147,5 +151,6 @@ def conv3d_kernel_grad(
     checks.check_groups(
         op, options.groups, {"x's channels": x.shape[-1], "dy's channels": dy.shape[-1]}
     )
-    kernel = gradient.kernel_grad(spec, *(merge_batch(v.astype(dtype)) for v in (x, dy)))
+    volumes = (merge_batch(volume.astype(dtype)) for volume in (x, dy))
+    kernel = partitioned(gradient.kernel_grad, spec, *volumes, keeps_batch=False)
     return checks.flipped(op, kernel, flip)

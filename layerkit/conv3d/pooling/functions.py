@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from layerkit._core import arguments
 from layerkit._core.arguments import Size
 from layerkit._core.dispatch import Implementation, choose_backend
+from layerkit._core.sharding import partitioned
 from layerkit.conv3d import geometry
 from layerkit.conv3d.geometry import Geometry, Padding, as_volume, merge_batch, split_batch
 from layerkit.conv3d.pooling import definition, gradient
@@ -86,7 +87,7 @@ def max_pool3d(
     if arguments.flag(op, "return_indices", return_indices):
         _check_indexable(op, "x", windows.size)
     spec = definition.MaxPoolSpec(windows, choose_backend(op, implementation, x.dtype))
-    y, winners = gradient.max_pool(spec, merge_batch(x))
+    y, winners = partitioned(gradient.max_pool, spec, merge_batch(x))
     if return_indices:
         return split_batch(y, x), split_batch(definition.offsets(windows, winners), x)
     return split_batch(y, x)
@@ -121,7 +122,7 @@ def max_unpool3d(y: ArrayLike, indices: ArrayLike, output_size: Size) -> jax.Arr
     narrow = indices.astype(jnp.int32)
     indices = jnp.where(narrow.astype(indices.dtype) == indices, narrow, -1)
     flat = (math.prod(y.shape[:-4]), math.prod(y.shape[-4:-1]), y.shape[-1])
-    x = gradient.unpool(size, y.reshape(flat), indices.reshape(flat))
+    x = partitioned(gradient.unpool, size, y.reshape(flat), indices.reshape(flat))
     return x.reshape(*y.shape[:-4], *size, y.shape[-1])
 
 
@@ -153,7 +154,9 @@ def avg_pool3d(
         _slide(op, x, window, strides, padding, 1, ceil_mode),
         arguments.flag(op, "count_include_pad", count_include_pad),
     )
-    return split_batch(gradient.avg_pool(spec, merge_batch(x).astype(arguments.float_type(x))), x)
+    return split_batch(
+        partitioned(gradient.avg_pool, spec, merge_batch(x).astype(arguments.float_type(x))), x
+    )
 
 
 def _slide(
