@@ -207,7 +207,7 @@ _compiled_definition = jax.jit(definition.run, static_argnums=0)
 def _run_gated(
     caller: str, implementation: Implementation, cell: Cell, params: Any, x: Array, *rest: Any
 ) -> tuple[Array, Any, Any]:
-    backend = dispatch.choose_backend(caller, implementation, x.dtype, obstacle="it has no kernel")
+    backend = dispatch.choose_backend(caller, implementation, x.dtype)
     return gradient.recurrence((backend, cell), params, x, *rest)
 
 

@@ -1,0 +1,119 @@
+"""The LSTM and GRU, forward and backward, beside PyTorch's layers and Flax's."""
+
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+from benchmarks.timing import Contender, Row, jitted
+from layerkit.recurrent import GRUParams, LSTMParams, gru, lstm
+
+# Batch, steps, features, hidden units.
+SHAPES = [(32, 100, 64, 128), (64, 100, 256, 256), (16, 200, 512, 512), (1, 500, 32, 64)]
+ODD_SHAPE = (13, 77, 24, 108)
+
+
+def random_problem(kind, batch, steps, features, size):
+    """Returns parameters, x and a cotangent for the outputs."""
+    rng = np.random.default_rng(0)
+    width = (4 if kind == "LSTM" else 3) * size
+    shapes = (features, width), (size, width), (width,), (width,)
+    weights = [np.float32(rng.uniform(-1, 1, shape) / np.sqrt(size)) for shape in shapes]
+    params = LSTMParams(*weights[:3]) if kind == "LSTM" else GRUParams(*weights)
+    return params, *(rng.standard_normal((batch, steps, n), np.float32) for n in (features, size))
+
+
+def forward_and_backward(function, params, x, cotangent, lengths):
+    outputs, pullback = jax.vjp(lambda params, x: function(params, x, lengths), params, x)
+    return outputs, *pullback(cotangent)
+
+
+def ours(params, x, lengths):
+    return (lstm if isinstance(params, LSTMParams) else gru)(params, x, lengths=lengths)[0]
+
+
+def flax_peer(params, x, lengths):
+    size = len(params.hidden_kernel)
+    inputs, hiddens, biases = (jnp.split(w, w.shape[-1] // size, axis=-1) for w in params[:3])
+    if isinstance(params, LSTMParams):
+        cell, tree = nn.OptimizedLSTMCell(size), {}
+        for gate, w, u, b in zip("ifgo", inputs, hiddens, biases, strict=True):
+            tree |= {f"i{gate}": {"kernel": w}, f"h{gate}": {"kernel": u, "bias": b}}
+    else:
+        cell, tree = nn.GRUCell(size), {}
+        for gate, w, u, b, c in zip(
+            "rzn", inputs, hiddens, biases, jnp.split(params.hidden_bias, 3), strict=True
+        ):
+            tree[f"i{gate}"] = {"kernel": w, "bias": b if gate == "n" else b + c}
+            tree[f"h{gate}"] = {"kernel": u} | ({"bias": c} if gate == "n" else {})
+    outputs = nn.RNN(cell).apply({"params": {"cell": tree}}, x)
+    return outputs if lengths is None else outputs * within(lengths, x.shape[1])
+
+
+def within(lengths, steps):
+    return np.arange(steps)[None, :, None] < lengths[:, None, None]
+
+
+def torch_peer(kind, params, x, cotangent, lengths, *, packed=False):
+    """PyTorch in its own layout, time first. Packing happens before the clock starts."""
+    steps, features = x.shape[1:]
+    layer = getattr(torch.nn, kind)(features, len(params.hidden_kernel))
+    hidden_bias = np.zeros_like(params.bias) if kind == "LSTM" else params.hidden_bias
+    values = (torch.tensor(weight.T) for weight in (*params[:3], hidden_bias))
+    layer.load_state_dict(dict(zip(layer.state_dict(), values, strict=True)))
+    weights = list(layer.parameters())[: 3 if kind == "LSTM" else 4]
+    # Padding at the end affects nothing before it, so a user may also run it and mask the loss.
+    valid = 1 if lengths is None else within(lengths, steps)
+    x, cotangent = (torch.tensor(a).transpose(0, 1).contiguous() for a in (x, cotangent * valid))
+    if packed:
+        x, cotangent = (pack_padded_sequence(a, lengths, False, False) for a in (x, cotangent))
+
+    def flat(sequences):
+        return sequences.data if packed else sequences
+
+    flat(x).requires_grad_()
+
+    def run():
+        outputs = flat(layer(x)[0])
+        return outputs, *torch.autograd.grad(outputs, [flat(x), *weights], flat(cotangent))
+
+    def padded(data):
+        data = pad_packed_sequence(x._replace(data=data), total_length=steps)[0] if packed else data
+        return data.detach().numpy().swapaxes(0, 1) * valid
+
+    def results(value):
+        outputs, d_x, *d_weights = value
+        return padded(outputs), [gradient.numpy().T for gradient in d_weights], padded(d_x)
+
+    return Contender(run, results)
+
+
+def build(kind, shape, ragged):
+    batch, steps = shape[:2]
+    lengths = np.random.default_rng(0).integers(steps // 10, steps + 1, batch) if ragged else None
+    problem = *random_problem(kind, *shape), lengths
+    peers = {"PyTorch": torch_peer(kind, *problem)}
+    if ragged:
+        peers["PyTorch packed"] = torch_peer(kind, *problem, packed=True)
+    peers["Flax"] = jitted(functools.partial(forward_and_backward, flax_peer), *problem)
+    return jitted(functools.partial(forward_and_backward, ours), *problem), peers
+
+
+def row(kind, shape, *, ragged=False, groups=()):
+    name = f"{kind}{', ragged' if ragged else ''}: {', '.join(map(str, shape))}"
+    return Row(name, functools.partial(build, kind, shape, ragged), groups)
+
+
+ROWS = [
+    each
+    for kind in ("LSTM", "GRU")
+    for each in (
+        *(row(kind, shape, groups=(kind,)) for shape in SHAPES),
+        row(kind, ODD_SHAPE),
+        row(kind, SHAPES[0], ragged=True),
+    )
+]

@@ -1,0 +1,120 @@
+// One step of each cell and its gradient, for one vector of hidden units.
+// layerkit/recurrent/gradient.py has the formulas.
+#pragma once
+
+#include <array>
+
+#include "simd.h"
+
+namespace layerkit::recurrent {
+
+// exp(x) - 1, accurate near zero too, for x clamped to where the result is finite. NaN stays NaN.
+LAYERKIT_INLINE Vec exp_minus_one(Vec x) {
+  x = splat(-87.f) > x ? splat(-87.f) : x;
+  x = splat(88.f) < x ? splat(88.f) : x;
+  // x = n ln 2 + r. Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits.
+  constexpr float kRounder = 12582912.f + 127;
+  const Vec shifted = x * 1.44269504f + kRounder, n = shifted - kRounder;
+  const Vec r = x - n * 0.693359375f + n * 2.12194440e-4f, square = r * r;
+  using Bits = uint32_t __attribute__((vector_size(sizeof(Vec))));
+  const Vec power = Vec(Bits(shifted) << 23);
+  // Taylor's series up to r^7, in pairs that do not wait for each other.
+  const Vec low = r * (1.f / 6) + 0.5f, middle = r * (1.f / 120) + 1.f / 24;
+  const Vec high = r * (1.f / 5040) + 1.f / 720;
+  const Vec series = r + square * (low + square * (middle + square * high));
+  return power * series + (power - 1.f);
+}
+
+LAYERKIT_INLINE Vec sigmoid(Vec x) { return 1.f / (2.f + exp_minus_one(-x)); }
+
+LAYERKIT_INLINE Vec tanh(Vec x) {
+  const Vec grown = exp_minus_one(x + x);
+  return grown / (grown + 2.f);
+}
+
+// What the forward pass saves of a step, beside the state that it started from.
+constexpr int kSavedGates = 4;
+using Gates = std::array<Vec, kSavedGates>;
+
+// The three vectors of a cell's fourth weight: the peepholes, or the GRU's hidden bias.
+constexpr int kExtras = 3;
+using Extras = std::array<Vec, kExtras>;
+
+template <bool kWithPeepholes>
+struct Lstm {
+  static constexpr int kGates = 4, kParts = 2;
+  static constexpr bool kPeepholes = kWithPeepholes, kHiddenBias = false, kResetFirst = false;
+  using State = std::array<Vec, kParts>;  // Cell, hidden.
+  using Sums = std::array<Vec, kGates>;
+
+  static LAYERKIT_INLINE Gates advance(State& state, const Sums& input, const Sums& recurrent,
+                                       const Extras& peepholes) {
+    Vec& cell = state[0];
+    const Vec i = sigmoid(peep(input[0] + recurrent[0], peepholes[0], cell));
+    const Vec f = sigmoid(peep(input[1] + recurrent[1], peepholes[1], cell));
+    const Vec g = tanh(input[2] + recurrent[2]);
+    cell = f * cell + i * g;
+    const Vec o = sigmoid(peep(input[3] + recurrent[3], peepholes[2], cell));
+    state[1] = o * tanh(cell);
+    return {i, f, g, o};
+  }
+
+  // Takes `d_state` back over the step, except for its path through the hidden kernel. `d_extras`
+  // gets this step's terms of the peepholes' gradient.
+  static LAYERKIT_INLINE Sums retreat(State& d_state, const State& start, const Gates& gates,
+                                      const Extras& peepholes, Extras& d_extras) {
+    const auto [i, f, g, o] = gates;
+    const Vec cell = f * start[0] + i * g, squashed = tanh(cell);
+    const Vec d_o = d_state[1] * squashed * o * (1.f - o);
+    const Vec d_cell =
+        peep(d_state[0] + d_state[1] * o * (1.f - squashed * squashed), peepholes[2], d_o);
+    const Vec d_i = d_cell * g * i * (1.f - i), d_f = d_cell * start[0] * f * (1.f - f);
+    d_state = {peep(peep(d_cell * f, peepholes[0], d_i), peepholes[1], d_f), Vec{}};
+    d_extras = {d_i * start[0], d_f * start[0], d_o * cell};
+    return {d_i, d_f, d_cell * i * (1.f - g * g), d_o};
+  }
+
+  static LAYERKIT_INLINE Vec peep(Vec total, Vec weight, Vec value) {
+    return kPeepholes ? total + weight * value : total;
+  }
+};
+
+template <bool kResetComesFirst>
+struct Gru {
+  static constexpr int kGates = 3, kParts = 1;
+  static constexpr bool kPeepholes = false, kHiddenBias = true, kResetFirst = kResetComesFirst;
+  using State = std::array<Vec, kParts>;
+  using Sums = std::array<Vec, kGates>;
+
+  // `recurrent` includes the hidden bias.
+  static LAYERKIT_INLINE Gates advance(State& state, const Sums& input, const Sums& recurrent,
+                                       const Extras&) {
+    const Vec r = sigmoid(input[0] + recurrent[0]), z = sigmoid(input[1] + recurrent[1]);
+    const Vec n = tanh(input[2] + (kResetFirst ? recurrent[2] : r * recurrent[2]));
+    const Vec fourth = kResetFirst ? r * state[0] : recurrent[2];
+    state[0] = (1.f - z) * n + z * state[0];
+    return {r, z, n, fourth};
+  }
+
+  // As the LSTM's. `d_extras` is the gradient at the hidden kernel's product. If the reset comes
+  // first, its gate's gradient is left for `retreat_through_reset`.
+  static LAYERKIT_INLINE Sums retreat(State& d_state, const State& start, const Gates& gates,
+                                      const Extras&, Extras& d_extras) {
+    const auto [r, z, n, fourth] = gates;
+    const Vec d_n = d_state[0] * (1.f - z) * (1.f - n * n);
+    const Vec d_z = d_state[0] * (start[0] - n) * z * (1.f - z);
+    const Vec d_r = kResetFirst ? Vec{} : d_n * fourth * r * (1.f - r);
+    d_state[0] *= z;
+    d_extras = {d_r, d_z, kResetFirst ? d_n : r * d_n};
+    return {d_r, d_z, d_n};
+  }
+
+  // Given the gradient at r * h, adds to that of h, and returns that of the reset gate's sum.
+  static LAYERKIT_INLINE Vec retreat_through_reset(Vec& d_hidden, Vec d_product, Vec hidden,
+                                                   Vec r) {
+    d_hidden += r * d_product;
+    return d_product * hidden * r * (1.f - r);
+  }
+};
+
+}  // namespace layerkit::recurrent

@@ -1,0 +1,155 @@
+// What the forward and the backward kernel share: their arguments, and how threads share a step.
+#pragma once
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "recurrent/agenda.h"
+#include "recurrent/cells.h"
+#include "recurrent/product.h"
+#include "recurrent/team.h"
+#include "recurrent/vectors.h"
+
+namespace layerkit::recurrent {
+
+// So many steps make a block: enough for efficient products, few enough to stay in cache.
+constexpr Index kBlockSteps = 256;
+
+// A task of a product over a block has at most so many rows.
+constexpr Index kTaskRows = 32;
+
+// Inputs start with the flags (*batch, T) and x (*batch, T, F), and end with the four weights.
+// Options are the cell, then `reverse`, `holds` and `all_parts`.
+struct Layer {
+  explicit Layer(const Call& call)
+      : weights(&call.inputs[call.inputs.size() - 4]),
+        x(call.inputs[1].as()),
+        batch(
+            Tensor{nullptr, {call.inputs[0].shape.begin(), call.inputs[0].shape.end() - 1}}.size()),
+        length(call.inputs[0].shape.back()),
+        features(weights[0].shape[0]),
+        size(weights[1].shape[0]),
+        feature_vectors(ceil_div(features, kLanes)),
+        vectors(ceil_div(size, kLanes)),
+        holds(call.options[2]),
+        all_parts(call.options[3]),
+        agenda(call.inputs[0].as<uint8_t>(), batch, length, call.options[1]),
+        block_steps(std::min(std::max(kBlockSteps, batch), agenda.start(agenda.rounds()))) {
+    // Waking a thread takes about as long as this many multiply-adds.
+    constexpr Index kWorthAThread = 1 << 21;
+    const Index work =
+        (agenda.start(agenda.rounds()) + 8) * (features + size) * weights[1].shape[1];
+    threads = call.workers.count(1 + work / kWorthAThread);
+  }
+
+  const float* input_kernel() const { return weights[0].as(); }
+  const float* hidden_kernel() const { return weights[1].as(); }
+  const float* bias() const { return weights[2].as(); }
+  const float* extras() const { return weights[3].as(); }
+
+  // Where a step lies in the arrays (*batch, T, ...) and in the saved ones (T, *batch, ...).
+  Index batch_major(Index sequence, Index time) const { return sequence * length + time; }
+  Index time_major(Index sequence, Index time) const { return time * batch + sequence; }
+
+  const Tensor* weights;
+  const float* x;
+  Index batch, length, features, size;
+  // In scratch memory, x and each gate are padded to whole vectors.
+  Index feature_vectors, vectors;
+  bool holds;      // A masked step shows the state that it keeps, and not zeros.
+  bool all_parts;  // Every part of the state is shown at every step, and not the hidden one alone.
+  Agenda agenda;
+  Index block_steps, threads;
+};
+
+// XLA maps large results afresh for every call, and faulting them in page by page can take a
+// quarter of the time. NumPy gives the same advice for its own large arrays.
+inline void prefer_huge_pages([[maybe_unused]] const Tensor& result) {
+#if defined(MADV_HUGEPAGE)
+  constexpr Index kHugePageBytes = 2 << 20;
+  const Index start = reinterpret_cast<Index>(result.data), bytes = result.size() * sizeof(float);
+  if (bytes < kHugePageBytes) return;
+  const Index first = start - start % getpagesize();
+  madvise(reinterpret_cast<void*>(first), start + bytes - first, MADV_HUGEPAGE);
+#endif
+}
+
+// Runs Kernel<Cell>(call) for the call's cell, numbered as in layerkit/recurrent/native.py.
+template <template <typename> class Kernel>
+void run_for_cell(const Call& call) {
+  for (const Tensor& result : call.results) prefer_huge_pages(result);
+  const auto run = [&](auto&& kernel) {
+    Team::gather(call.workers, kernel.threads, [&](Team& team) { kernel.run(team); });
+  };
+  switch (call.options[0]) {
+    case 0:
+      return run(Kernel<Lstm<false>>(call));
+    case 1:
+      return run(Kernel<Lstm<true>>(call));
+    case 2:
+      return run(Kernel<Gru<false>>(call));
+    default:
+      return run(Kernel<Gru<true>>(call));
+  }
+}
+
+// Takes the next `kCount` arrays of a call.
+template <int kCount>
+std::array<float*, kCount> take(const Tensor*& next, int count = kCount) {
+  // Arrays that are left out are the first ones: the hidden state comes last.
+  std::array<float*, kCount> arrays{};
+  for (int index = kCount - count; index < kCount; ++index) arrays[index] = next++->as();
+  return arrays;
+}
+
+// Copies `gates` runs of `size` floats, and pads each with zeros to whole vectors.
+inline void copy_padded(float* to, const float* from, Index size, Index gates = 1) {
+  for (Index gate = 0; gate < gates; ++gate, from += size) {
+    for (Index unit = 0; unit < size; unit += kLanes, to += kLanes) {
+      store(to, load(from + unit, size - unit));
+    }
+  }
+}
+
+// Calls body(rows, member) for parts of `total` rows that are whole register tiles.
+template <typename Body>
+void for_each_rows(Team& team, Index total, const Body& body) {
+  constexpr Index kGrain = 8;
+  const Index grains = ceil_div(total, kGrain);
+  const Index tasks = std::min(grains, round_up(ceil_div(total, kTaskRows), team.size()));
+  team.for_each(tasks, [&](Index task, Index member) {
+    const Range part = part_of(grains, tasks, task);
+    body(Range{part.first * kGrain, std::min(part.end * kGrain, total)}, member);
+  });
+}
+
+// Calls steps(ranks, phase) to run a block's rounds for some ranks. That calls phase(body) for each
+// stage of a round that must finish before the next, and body(vectors) handles those hidden units.
+//
+// If threads share the batch, they need no synchronisation within the block, but each reads the
+// whole hidden kernel at every step. If they share the units, each reads only its part of it. That
+// pays when the kernel is large and there are few sequences for each thread.
+template <typename Steps>
+void share_steps(Team& team, const Layer& layer, Index active, const Steps& steps) {
+  constexpr Index kGrain = 4, kMostRows = 64, kEnoughRows = 16;
+  // Meeting after a phase takes about as long as reading this many weights.
+  constexpr Index kWeightsWorthAThread = 1 << 16;
+  const Index weights = layer.weights[1].size(), grains = ceil_div(active, kGrain);
+  const Index by_units = std::min({team.size(), weights / kWeightsWorthAThread, layer.vectors});
+  const bool is_narrow = active < kEnoughRows * team.size();
+  if (by_units > 1 && is_narrow && by_units >= std::min(team.size(), grains)) {
+    steps(Range{0, active}, [&](const auto& body) {
+      team.for_each(by_units,
+                    [&](Index task, Index) { body(part_of(layer.vectors, by_units, task)); });
+    });
+    return;
+  }
+  const Index groups = std::min(grains, round_up(ceil_div(active, kMostRows), team.size()));
+  team.for_each(groups, [&](Index group, Index) {
+    const Range part = part_of(grains, groups, group);
+    steps(Range{part.first * kGrain, std::min(part.end * kGrain, active)},
+          [&](const auto& body) { body(Range{0, layer.vectors}); });
+  });
+}
+
+}  // namespace layerkit::recurrent

@@ -1,0 +1,150 @@
+// Loop order: blocks of depth, panels of b, tiles of rows, depth within the block. A panel's block
+// stays in L1 while the rows pass over it, and the first tiles prefetch the next panel, because a
+// large hidden kernel comes from L3 at every step.
+//
+// Register tile: 4 rows by 3 vectors with 16 registers, 8 by 3 with AVX-512. Batches tend to be
+// multiples of those heights. Fewer rows get wider panels, to keep enough sums in flight to cover
+// the latency of a multiply-add. Every sum runs in the same order whatever its tile, so results do
+// not depend on how rows or columns were shared among threads.
+#include "recurrent/product.h"
+
+namespace layerkit::recurrent {
+namespace {
+
+constexpr int kTileRows = std::min(kLanes, kRegisters / 4);
+// SSE has no fused multiply-add, and needs registers for the products.
+constexpr int kSums = kRegisters == 32 ? 24 : kLanes == 4 ? 8 : 12;
+constexpr int kWidestPanel = 8;
+constexpr Index kDepthBlock = kLanes == 16 ? 128 : 256;
+
+constexpr int panel_vectors(int rows) { return std::min(kSums / rows, kWidestPanel); }
+
+// With every register taken, GCC's own choice of instruction reloads operands or spills sums.
+LAYERKIT_INLINE void multiply_add(Vec& sum, Vec a, Vec b) {
+#if defined(__FMA__)
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum += a * b;
+#endif
+}
+
+struct Tile {
+  Index depth;
+  Matrix a;  // If transposed, one strip of it.
+  Strips b;
+  Matrix start, c;
+  const float* ahead;
+};
+
+template <bool kTransposed, int kRows, int kVectors>
+__attribute__((noinline)) void multiply_tile(const Tile& tile) {
+  Vec sums[kRows][kVectors] = {};
+  const float *a = tile.a.data, *b = tile.b.data, *ahead = tile.ahead;
+  const Index a_pitch = kTransposed ? 1 : tile.a.pitch, b_pitch = tile.b.pitch;
+  constexpr Index kStepOfA = kTransposed ? kLanes : 1;
+
+  const auto step = [&](Index k) LAYERKIT_INLINE_LAMBDA {
+    const auto left = [&](int row) { return splat(a[row * a_pitch + k * kStepOfA]); };
+    const auto right = [&](int vector) { return load(b + vector * b_pitch + k * kLanes); };
+    // The shorter side of the tile waits in registers while the longer one is read.
+    if constexpr (kVectors <= kRows) {
+      Vec held[kVectors];
+      unrolled<kVectors>([&](auto v) LAYERKIT_INLINE_LAMBDA { held[v] = right(v); });
+      unrolled<kRows>([&](auto r) LAYERKIT_INLINE_LAMBDA {
+        const Vec value = left(r);
+        unrolled<kVectors>(
+            [&](auto v) LAYERKIT_INLINE_LAMBDA { multiply_add(sums[r][v], value, held[v]); });
+      });
+    } else {
+      Vec held[kRows];
+      unrolled<kRows>([&](auto r) LAYERKIT_INLINE_LAMBDA { held[r] = left(r); });
+      unrolled<kVectors>([&](auto v) LAYERKIT_INLINE_LAMBDA {
+        const Vec value = right(v);
+        unrolled<kRows>([&](auto r)
+                            LAYERKIT_INLINE_LAMBDA { multiply_add(sums[r][v], held[r], value); });
+      });
+    }
+  };
+
+  unrolled<kRows>([&](auto r) LAYERKIT_INLINE_LAMBDA {
+    for (Index column = 0; column < kVectors * kLanes; column += kLineFloats) {
+      __builtin_prefetch(tile.c.row(r) + column, 1);
+    }
+  });
+  constexpr int kStepsPerLine = kLineFloats / kLanes;
+  Index remaining = tile.depth;
+  for (; remaining >= kStepsPerLine; remaining -= kStepsPerLine) {
+    if constexpr (!kTransposed && kRows > 2) __builtin_prefetch(ahead, 0, 2);
+    unrolled<kStepsPerLine>(step);
+    a += kStepsPerLine * kStepOfA, b += kLineFloats, ahead += kLineFloats;
+  }
+  for (; remaining > 0; --remaining, a += kStepOfA, b += kLanes) step(0);
+
+  const Matrix start = tile.start, c = tile.c;
+  unrolled<kRows>([&](auto r) LAYERKIT_INLINE_LAMBDA {
+    unrolled<kVectors>([&](auto v) LAYERKIT_INLINE_LAMBDA {
+      if (start.data) sums[r][v] += load(start.row(r) + v * kLanes);
+      store(c.row(r) + v * kLanes, sums[r][v]);
+    });
+  });
+}
+
+// Calls body(part) for the fewest parts of at most `most`, as equal as they can be: a small last
+// tile would wait on the latency of its few sums.
+template <typename Body>
+LAYERKIT_INLINE void in_even_parts(Index total, Index most, const Body& body) {
+  if (total == 0) return;
+  const Index parts = ceil_div(total, most), least = total / parts, larger = total % parts;
+  for (Index part = 0, first = 0; part < parts; ++part) {
+    const Index end = first + least + (part < larger);
+    body(Range{first, end});
+    first = end;
+  }
+}
+
+}  // namespace
+
+void multiply(ProductSize size, Matrix a, Strips b, Matrix start, Matrix c) {
+  if (size.rows == 0) return;
+  const Index widest = panel_vectors(std::min<Index>(size.rows, kTileRows));
+  // A depth of zero still writes `start`.
+  for (Index k = 0; k < std::max<Index>(size.depth, 1); k += kDepthBlock, start = c) {
+    const Index depth = std::min(kDepthBlock, size.depth - k);
+    in_even_parts(size.vectors, widest, [&](Range panel) {
+      const Strips next = panel.end < size.vectors ? b.from(k, panel.end) : b.from(k + depth, 0);
+      Index tiles = 0;
+      in_even_parts(size.rows, kTileRows, [&](Range rows) {
+        const Tile tile{depth,
+                        {a.row(rows.first) + k, a.pitch},
+                        b.from(k, panel.first),
+                        start.from(rows.first, panel.first),
+                        c.from(rows.first, panel.first),
+                        tiles < widest ? next.at(0, tiles) : b.at(k, panel.first)};
+        ++tiles;
+        as_constant<1, kTileRows>(rows.size(), [&](auto height) {
+          as_constant<1, panel_vectors(height)>(panel.size(), [&](auto width) {
+            multiply_tile<false, decltype(height)::value, width>(tile);
+          });
+        });
+      });
+    });
+  }
+}
+
+void accumulate_transposed(ProductSize size, Strips a, Strips b, Matrix c) {
+  constexpr int kWidest = panel_vectors(kTileRows);
+  in_even_parts(size.depth, kDepthBlock, [&](Range depth) {
+    in_even_parts(size.vectors, kWidest, [&](Range panel) {
+      for (Index row = 0; row < size.rows; row += kTileRows) {
+        const Matrix sums = c.from(row, panel.first);
+        const Matrix columns{a.at(depth.first, row / kLanes) + row % kLanes};
+        const Tile tile{depth.size(), columns, b.from(depth.first, panel.first),
+                        sums,         sums,    a.data};
+        as_constant<1, kWidest>(panel.size(),
+                                [&](auto width) { multiply_tile<true, kTileRows, width>(tile); });
+      }
+    });
+  });
+}
+
+}  // namespace layerkit::recurrent

@@ -1,0 +1,74 @@
+// The matrix product behind every part of a recurrent layer.
+#pragma once
+
+#include "geometry.h"
+#include "scratch.h"
+#include "simd.h"
+
+namespace layerkit::recurrent {
+
+constexpr Index kLineFloats = kCacheLineBytes / sizeof(float);
+
+// The widest panel of the register tile that has the most rows.
+constexpr Index kPanelVectors = 3;
+
+// A distance of at least `floats` that is an odd number of cache lines, so that things so far apart
+// spread over all the sets of a cache.
+constexpr Index spread(Index floats) { return (ceil_div(floats, kLineFloats) | 1) * kLineFloats; }
+
+// A matrix in row-major order. A `pitch` of 0 repeats one row.
+struct Matrix {
+  float* data = nullptr;
+  Index pitch = 0;
+
+  float* row(Index index) const { return data + index * pitch; }
+  Matrix from(Index first_row, Index first_vector = 0) const {
+    return {data ? row(first_row) + first_vector * kLanes : nullptr, pitch};
+  }
+};
+
+// A matrix cut into strips that are one vector wide, each contiguous from top to bottom. A product
+// may take any run of strips as a panel, so one packing serves every register tile.
+struct Strips {
+  float* data;
+  Index pitch;
+
+  float* at(Index row, Index strip) const { return data + strip * pitch + row * kLanes; }
+  Strips from(Index first_row, Index first_strip) const {
+    return {at(first_row, first_strip), pitch};
+  }
+};
+
+class OwnedMatrix : public Matrix {
+ public:
+  OwnedMatrix(Index rows, Index vectors) : memory_(rows * spread(vectors * kLanes)) {
+    data = memory_.part();
+    pitch = spread(vectors * kLanes);
+  }
+
+ private:
+  Scratch<> memory_;
+};
+
+class OwnedStrips : public Strips {
+ public:
+  OwnedStrips(Index rows, Index strips) : memory_(strips * spread(rows * kLanes)) {
+    data = memory_.part();
+    pitch = spread(rows * kLanes);
+  }
+
+ private:
+  Scratch<> memory_;
+};
+
+struct ProductSize {
+  Index rows, depth, vectors;
+};
+
+// c = start + a b. `start` may be `c` itself, one repeated row, or empty for zero.
+void multiply(ProductSize size, Matrix a, Strips b, Matrix start, Matrix c);
+
+// c += aᵀ b. `size.rows` is a multiple of kLanes.
+void accumulate_transposed(ProductSize size, Strips a, Strips b, Matrix c);
+
+}  // namespace layerkit::recurrent

@@ -1,0 +1,115 @@
+// The gradients of a layer's weights, summed block by block.
+//
+// Loop order: one task for each panel of a gate's columns. It packs that panel of the block's
+// gradients, which then stays in L1 while all features pass over it (product.cc). The running sums
+// of a panel are contiguous, and belong to one task, so their order is the same on any machine.
+#pragma once
+
+#include "recurrent/layer.h"
+
+namespace layerkit::recurrent {
+
+template <typename Cell>
+class WeightGradients {
+ public:
+  explicit WeightGradients(const Layer& layer) : layer_(layer) {}
+
+  void clear(Team& team) {
+    for_each_panel(team, [&](Index, Range, Matrix sums, Index) {
+      std::fill_n(sums.data, rows_ * sums.pitch, 0.f);
+    });
+  }
+
+  // Notes what the kernels multiplied at the step in that row of the block.
+  void record(Index row, const float* input, const float* hidden, const float* reset_hidden) {
+    const auto pack = [&](Strips to, const float* from, Index count) {
+      for (Index first = 0; first < count; first += kLanes) {
+        store(to.at(row, first / kLanes), load(from + first, count - first));
+      }
+    };
+    pack(inputs_, input, layer_.features);
+    pack(hidden_, hidden, layer_.size);
+    if (Cell::kResetFirst) pack(reset_hidden_, reset_hidden, layer_.size);
+  }
+
+  // Adds a block, given the gradients at its gates' sums and at the cell's extras.
+  void add(Team& team, Index steps, Matrix d_sums, Matrix d_extras) {
+    for_each_panel(team, [&](Index gate, Range units, Matrix sums, Index member) {
+      const Index strip = gate * layer_.vectors + units.first;
+      const Strips panel = panels_.from(0, member * kPanelVectors);
+      const auto pack_and_total = [&](Matrix source, Index total_row) {
+        pack_panel(panel, source.from(0, strip), steps, units.size(), sums.row(total_row));
+      };
+      pack_and_total(d_sums, bias_row_);
+      accumulate_transposed({hidden_row_, steps, units.size()}, inputs_, panel, sums);
+      if (Cell::kHiddenBias) pack_and_total(d_extras, extras_row_);
+      const Strips& source = Cell::kResetFirst && gate == 2 ? reset_hidden_ : hidden_;
+      accumulate_transposed({bias_row_ - hidden_row_, steps, units.size()}, source, panel,
+                            sums.from(hidden_row_));
+      if (Cell::kPeepholes && gate < kExtras) pack_and_total(d_extras, extras_row_);
+    });
+  }
+
+  // `results` are in the order of the layer's weights.
+  void write(Team& team, const std::array<float*, 4>& results) {
+    const Index size = layer_.size, width = Cell::kGates * size;
+    for_each_panel(team, [&](Index gate, Range units, Matrix sums, Index) {
+      const auto copy = [&](float* result, Index first_row, Index rows) {
+        for (Index row = 0; row < rows; ++row) {
+          for (Index vector = 0; vector < units.size(); ++vector) {
+            const Index unit = (units.first + vector) * kLanes;
+            const Vec sum = load(sums.from(first_row + row, vector).data);
+            store(result + row * width + gate * size + unit, sum, size - unit);
+          }
+        }
+      };
+      copy(results[0], 0, layer_.features);
+      copy(results[1], hidden_row_, size);
+      copy(results[2], bias_row_, 1);
+      if (gate < kExtras) copy(results[3], extras_row_, 1);
+    });
+  }
+
+ private:
+  // Calls body(gate, units, sums, member).
+  template <typename Body>
+  void for_each_panel(Team& team, const Body& body) const {
+    const Index vectors = layer_.vectors, panels = ceil_div(vectors, kPanelVectors);
+    team.for_each(Cell::kGates * panels, [&](Index task, Index member) {
+      const Index gate = task / panels;
+      const Range units = part_of(vectors, panels, task % panels);
+      float* sums = sums_.part() + (gate * vectors + units.first) * kLanes * rows_;
+      body(gate, units, Matrix{sums, units.size() * kLanes}, member);
+    });
+  }
+
+  // Also adds the sum of the rows to `total`.
+  static void pack_panel(Strips panel, Matrix source, Index rows, Index vectors, float* total) {
+    as_constant<1, kPanelVectors>(vectors, [&](auto width) {
+      Vec sums[width] = {};
+      for (Index row = 0; row < rows; ++row) {
+        unrolled<width>([&](auto vector) LAYERKIT_INLINE_LAMBDA {
+          const Vec value = load(source.row(row) + vector * kLanes);
+          store(panel.at(row, vector), value);
+          sums[vector] += value;
+        });
+      }
+      for (Index vector = 0; vector < width; ++vector) {
+        store(total + vector * kLanes, load(total + vector * kLanes) + sums[vector]);
+      }
+    });
+  }
+
+  const Layer& layer_;
+  // The rows of the sums: the input kernel's, the hidden kernel's, the bias and the extras.
+  const Index hidden_row_ = layer_.feature_vectors * kLanes;
+  const Index bias_row_ = hidden_row_ + layer_.vectors * kLanes;
+  const Index extras_row_ = bias_row_ + 1, rows_ = extras_row_ + 1;
+  const Scratch<> sums_{rows_ * Cell::kGates * layer_.vectors * kLanes};
+  const OwnedStrips inputs_{layer_.block_steps, layer_.feature_vectors};
+  const OwnedStrips hidden_{layer_.block_steps, layer_.vectors};
+  const OwnedStrips reset_hidden_{layer_.block_steps, Cell::kResetFirst ? layer_.vectors : 0};
+  const OwnedStrips panels_{layer_.block_steps, layer_.threads * kPanelVectors};
+};
+
+}  // namespace layerkit::recurrent

@@ -1,0 +1,149 @@
+"""Sequences that are ragged, holed, packed, empty or spoilt, for every layer alike."""
+
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from layerkit.recurrent import ntm
+from tests.recurrent import oracle
+from tests.recurrent.test_ntm import random_machine
+from tests.support import assert_close, normal
+
+LAYERS = [(cell, name) for cell in ("lstm_peepholes", "gru") for name in ("xla", "native")]
+FEATURES = 3
+
+
+@pytest.fixture(params=[*LAYERS, ("rnn", None), ("ntm", None)], ids=str)
+def layer(request):
+    """A layer's function and its parameters."""
+    cell, implementation = request.param
+    if cell == "ntm":
+        return ntm, random_machine("gru", FEATURES)
+    return oracle.layer(cell, implementation), oracle.random_inputs(cell, (), 1, FEATURES, 4)[0]
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_padding_and_holes_are_as_if_absent_even_when_nan(layer, reverse):
+    function, params = layer
+    mask = np.array([[0, 0, 1, 1, 1], [1, 0, 1, 0, 1], [1, 1, 1, 0, 0]], bool)
+    compact = normal((3, 3, FEATURES))
+    padded = np.full((3, 5, FEATURES), np.nan, np.float32)
+    padded[mask] = compact.reshape(-1, FEATURES)
+
+    @jax.jit
+    @functools.partial(jax.grad, argnums=(0, 1), has_aux=True)
+    def run(params, x, mask):
+        results = function(params, x, mask=mask, reverse=reverse)
+        return sum(jnp.sin(leaf).sum() for leaf in jax.tree.leaves(results)), results
+
+    (d_params, d_x), (outputs, state) = jax.device_get(run(params, padded, mask))
+    actual = (d_params, d_x[mask].reshape(3, 3, -1)), (outputs[mask].reshape(3, 3, -1), state)
+    assert_close(actual, run(params, compact, None))
+    assert not outputs[~mask].any()
+    assert not d_x[~mask].any()
+
+
+def test_no_valid_step_gives_the_starting_state(layer):
+    function, params = layer
+    x = normal((2, 3, FEATURES))
+    start = oracle.random_like(jax.eval_shape(function, params, x)[1])
+    resets = np.ones((2, 3), bool)
+
+    @jax.jit
+    def run(start):
+        no_length = function(params, x, start, lengths=np.zeros(2, int), resets=resets)
+        no_steps = function(params, x[:, :0], initial_state=start, resets=resets[:, :0])
+        return no_length, no_steps
+
+    (outputs, state), (no_outputs, same_state) = run(start)
+    assert not outputs.any()
+    assert no_outputs.shape == (2, 0, outputs.shape[-1])
+    assert_close((state, same_state), (start, start), 0)
+
+
+@pytest.mark.parametrize("shape", [(0, 3, FEATURES), (2, 0, FEATURES)])
+def test_empty_input_has_zero_gradients(layer, shape):
+    function, params = layer
+
+    def loss(params, x):
+        return function(params, x, lengths=np.ones(shape[0], int), truncate_gradient=1)[0].sum()
+
+    d_params, d_x = jax.jit(jax.grad(loss, (0, 1)))(params, np.zeros(shape, np.float32))
+    assert d_x.shape == shape
+    assert_close(d_params, jax.tree.map(np.zeros_like, params), 0)
+
+
+def test_traced_flags_compile_once_and_act_as_constants(layer):
+    function, params = layer
+    x, rng = normal((3, 5, FEATURES)), np.random.default_rng(0)
+    chex.clear_trace_counter()
+    traced = jax.jit(chex.assert_max_traces(lambda flags: function(params, x, **flags), n=1))
+    for _ in range(2):
+        mask, resets = rng.random((2, 3, 5)) < 0.6
+        flags = {"mask": mask, "resets": resets, "lengths": rng.integers(0, 6, 3)}
+        actual = traced(flags)
+    assert_close(actual, jax.jit(lambda: function(params, x, **flags))())
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_no_state_crosses_a_boundary(layer, reverse):
+    function, params = layer
+    separate = normal((3, 2, FEATURES))
+    # The second boundary lies inside a masked gap.
+    mask = np.array([1, 1, 1, 1, 0, 0, 1, 1], bool)
+    resets = np.array([0, 0, 1, 0, 0, 1, 0, 0], bool)
+    packed = np.zeros((8, FEATURES), np.float32)
+    packed[mask] = separate.reshape(-1, FEATURES)
+
+    @jax.jit
+    def run(params):
+        together, _ = function(params, packed, mask=mask, resets=resets, reverse=reverse)
+        return together[mask].reshape(3, 2, -1), function(params, separate, reverse=reverse)[0]
+
+    assert_close(*run(params))
+
+
+def test_a_stream_of_chunks_equals_one_call(layer):
+    function, params = layer
+    x = normal((2, 2, 6, FEATURES))
+    rng = np.random.default_rng(0)
+    mask = rng.random((2, 2, 6)) < 0.6
+    resets = mask & (rng.random((2, 2, 6)) < 0.3)
+
+    @jax.jit
+    def run(state, x, mask, resets):
+        return function(params, x, state, mask=mask, resets=resets, hold_outputs=True)
+
+    state = start = jax.tree.map(
+        abs, oracle.random_like(jax.eval_shape(run, None, x, mask, resets)[1])
+    )
+    outputs = []
+    for chunk in zip(*(np.split(array, 6, axis=2) for array in (x, mask, resets)), strict=True):
+        output, state = run(state, *chunk)
+        outputs.append(output)
+    assert_close((np.concatenate(outputs, axis=2), state), run(start, x, mask, resets))
+
+
+def test_nan_in_a_valid_step_shows_in_its_own_sequence_only(layer):
+    function, params = layer
+    x = normal((2, 4, FEATURES))
+    x[0, 2, 0] = np.nan
+    outputs = np.asarray(jax.jit(function)(params, x)[0])
+    assert np.isnan(outputs).any(axis=-1).tolist() == [[False, False, True, True], [False] * 4]
+
+
+def test_the_program_does_not_grow_with_the_steps(layer):
+    function, params = layer
+
+    def size(steps):
+        def loss(params, x, mask):
+            return function(params, x, mask=mask, resets=mask, truncate_gradient=5)[0].sum()
+
+        inputs = np.zeros((2, steps, FEATURES), np.float32), np.ones((2, steps), bool)
+        return jax.jit(jax.grad(loss)).lower(params, *inputs).as_text().count("\n")
+
+    assert size(10_000) == size(10)

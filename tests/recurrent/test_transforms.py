@@ -1,0 +1,158 @@
+"""The LSTM and GRU under JAX's transformations, against autodiff of `unroll` over a plain step."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.test_util import check_grads
+
+from layerkit.recurrent import ntm, unroll
+from layerkit.recurrent.cells import hidden_of
+from layerkit.recurrent.definition import Cell
+from tests.recurrent import oracle
+from tests.recurrent.test_ntm import random_machine
+from tests.support import assert_close, normal
+
+MASK = np.array([[1, 0, 1, 1], [0, 1, 1, 0]], bool)
+RESETS = np.array([[0, 0, 0, 1], [0, 0, 0, 0]], bool)
+
+
+def loss_of(function):
+    def loss(params, x, state, mask=MASK):
+        results = function(params, x, state, mask=mask, resets=RESETS, truncate_gradient=2)
+        return sum(jnp.sin(leaf).sum() for leaf in jax.tree.leaves(results))
+
+    return loss
+
+
+def by_autodiff(params, x, state, **options):
+    def step(state, x_t):
+        state, _ = Cell().step(params, state, Cell().project(params, x_t))
+        return state, hidden_of(state)
+
+    return unroll(step, x, state, initial_state=jax.tree.map(jnp.zeros_like, state), **options)
+
+
+def stacked(tree):
+    return jax.tree.map(lambda leaf: jnp.stack([leaf, leaf[::-1]]), tree)
+
+
+def in_scan(loss, params, x, state):
+    def total(params):
+        return jax.lax.scan(lambda s, x: (s + loss(params, x, state), None), 0.0, stacked(x))[0]
+
+    return jax.grad(total)(params)
+
+
+def third_order(loss, params, x, state):
+    return jax.grad(jax.grad(jax.grad(lambda scale: loss(params, scale * x, state))))(1.0)
+
+
+def mapped_over_each_argument(loss, *inputs):
+    inputs = (*inputs, MASK)
+    return [
+        jax.vmap(jax.value_and_grad(loss), [0 if n == mapped else None for n in range(4)])(
+            *(stacked(value) if n == mapped else value for n, value in enumerate(inputs))
+        )
+        for mapped in range(4)
+    ]
+
+
+TRANSFORMS = {
+    "jvp": lambda loss, *inputs: jax.jvp(loss, inputs, inputs),
+    "hessian": lambda loss, *inputs: jax.hessian(loss, 1)(*inputs),
+    "grad_of_grad": lambda loss, params, *rest: jax.grad(
+        lambda params: jnp.sum(jax.grad(loss, 1)(params, *rest) ** 2)
+    )(params),
+    "checkpoint": lambda loss, *inputs: jax.grad(jax.checkpoint(loss), (0, 1, 2))(*inputs),
+    "scan": in_scan,
+    "vmap": mapped_over_each_argument,
+    "grad_of_vmap": lambda loss, params, x, state: jax.grad(
+        lambda params: jax.vmap(loss, (None, 0, None))(params, stacked(x), state).sum()
+    )(params),
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("cell", ["lstm_peepholes", "gru"])
+def test_transform(cell, transform):
+    inputs = oracle.random_inputs(cell, (2,), 4, 2, 3)[:3]
+
+    def run(function):
+        return jax.jit(lambda *inputs: TRANSFORMS[transform](loss_of(function), *inputs))(*inputs)
+
+    expected = run(by_autodiff)
+    for implementation in ("xla", "native"):
+        assert_close(run(oracle.layer(cell, implementation)), expected)
+
+
+def test_third_derivative():
+    inputs = oracle.random_inputs("gru", (2,), 4, 2, 3)[:3]
+    functions = oracle.layer("gru", "native"), by_autodiff
+    run = jax.jit(third_order, static_argnums=0)
+    assert_close(*(run(loss_of(function), *inputs) for function in functions), 1e-4)
+
+
+@pytest.mark.parametrize("cell", oracle.CELLS)
+def test_finite_differences(cell, float64):
+    inputs = oracle.random_inputs(cell, (2,), 4, 2, 3, dtype=np.float64)
+
+    @jax.jit
+    def run(params, x, state, initial):
+        return oracle.layer(cell)(params, x, state, mask=MASK, resets=RESETS, initial_state=initial)
+
+    check_grads(run, jax.tree.map(jnp.asarray, inputs), order=1, atol=1e-7, rtol=1e-7, eps=1e-5)
+
+
+def sharded_case(cell):
+    if cell == "ntm":
+        function, params = ntm, random_machine("lstm", 2)
+    else:
+        function, params = oracle.layer(cell), oracle.random_inputs(cell, (), 1, 2, 3)[0]
+
+    def loss(params, x, lengths):
+        resets = x[..., 0] > 1
+        return jnp.sin(function(params, x, lengths=lengths, resets=resets)[0]).sum()
+
+    inputs = params, normal((4, 5, 2)), np.array([5, 2, 0, 4])
+    return loss, inputs, jax.jit(jax.value_and_grad(loss, (0, 1)))(*inputs)
+
+
+@pytest.mark.parametrize("cell", ["lstm_peepholes", "gru_reset_before", "rnn", "ntm"])
+def test_several_devices(cell):
+    loss, inputs, expected = sharded_case(cell)
+    specs = jax.P(), jax.P("data"), jax.P("data")
+    for axis_type in (AxisType.Auto, AxisType.Explicit):
+        mesh = jax.make_mesh((2,), ("data",), (axis_type,))
+        placed = jax.device_put(inputs, tuple(NamedSharding(mesh, spec) for spec in specs))
+        with jax.set_mesh(mesh):
+            assert_close(jax.jit(jax.value_and_grad(loss, (0, 1)))(*placed), expected)
+
+    summed = jax.shard_map(
+        lambda *inputs: jax.lax.psum(loss(*inputs), "data"),
+        mesh=mesh,
+        in_specs=specs,
+        out_specs=jax.P(),
+    )
+    with jax.set_mesh(mesh):
+        assert_close(jax.jit(jax.value_and_grad(summed, (0, 1)))(*placed), expected)
+
+
+@pytest.mark.parametrize("cell", oracle.GATED)
+def test_only_the_recurrence_is_inside_the_loops(cell):
+    params, x, _, _ = oracle.random_inputs(cell, (2,), 5, 7, 3)
+
+    def loss(params, x):
+        return oracle.layer(cell, "xla")(params, x)[0].sum()
+
+    def products(jaxpr, in_loop):
+        for equation in jaxpr.eqns:
+            if in_loop and equation.primitive.name == "dot_general":
+                yield equation.outvars[0].aval.shape
+            for inner in jax.extend.core.jaxprs_in_params(equation.params):
+                yield from products(inner, in_loop or equation.primitive.name == "scan")
+
+    shapes = list(products(jax.make_jaxpr(jax.grad(loss, (0, 1)))(params, x).jaxpr, False))
+    assert len(shapes) == (4 if cell == "gru_reset_before" else 2)
+    assert {shape[0] for shape in shapes} == {2}
