@@ -3,9 +3,12 @@
 That names their arrays, and lets a module change its own state without touching the user's.
 """
 
+import dis
 import functools
+import itertools
+import operator
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -25,8 +28,8 @@ class Captured(NamedTuple):
 
 def capture(model: Model, args: tuple[Any, ...]) -> Captured:
     modules: dict[str, Any] = {}
-    rebuild_model = _open(model, "model", modules, frozenset())
-    rebuild_args = [_open(arg, f"args/{i}", modules, frozenset()) for i, arg in enumerate(args)]
+    parts = {"model": model} | {f"args/{index}": arg for index, arg in enumerate(args)}
+    opened = _open_all(parts, modules, set())
     entries, structure = jax.tree.flatten_with_path(list(modules.values()))
     traced = [index for index, (_, leaf) in enumerate(entries) if _is_array(leaf)]
 
@@ -34,10 +37,14 @@ def capture(model: Model, args: tuple[Any, ...]) -> Captured:
         given = dict(zip(traced, arrays, strict=True))
         leaves = [given.get(index, leaf) for index, (_, leaf) in enumerate(entries)]
         copies = dict(zip(modules, jax.tree.unflatten(structure, leaves), strict=True))
-        return rebuild_model(copies)(x, *(rebuild(copies) for rebuild in rebuild_args))
+        function, *others = (parts | _rebuilt(opened, copies)).values()
+        return function(x, *others)
+
+    weights = (keys for keys, leaf in entries if _is_array(leaf) and _is_float(leaf))
+    several = len({keys[0] for keys in weights}) > 1
 
     def path(keys: Any) -> str:
-        owner = [list(modules)[keys[0].idx]] if len(modules) > 1 else []
+        owner = [list(modules)[keys[0].idx]] if several else []
         # A `Partial` keeps its arguments under indices that mean nothing to its user.
         named = [key for key in keys[1:] if not isinstance(key, jax.tree_util.FlattenedIndexKey)]
         if len(named) < len(keys) - 1 and named and hasattr(named[0], "idx"):
@@ -50,75 +57,102 @@ def capture(model: Model, args: tuple[Any, ...]) -> Captured:
 Rebuild = Callable[[dict[str, Any]], Any]
 
 
-def _open(target: Any, name: str, modules: dict[str, Any], seen: frozenset[int]) -> Rebuild:
+def _open(target: Any, name: str, modules: dict[str, Any], seen: set[int]) -> Rebuild | None:
     """Adds the modules inside `target` to `modules`. The result puts copies in their place."""
-    if _is_module(target):
-        known = (key for key, module in modules.items() if module is target)
-        key = next(known, name if name not in modules else f"{name}_{len(modules)}")
-        modules[key] = target
-        return lambda copies: copies[key]
-    if isinstance(target, types.MethodType) and _is_module(target.__self__):
-        owner = _open(target.__self__, name, modules, seen)
-        return lambda copies: types.MethodType(target.__func__, owner(copies))
+    if isinstance(target, types.MethodType) and _holds_arrays(target.__self__):
+        owner = _register(target.__self__, name, modules)
+        return lambda copies: types.MethodType(target.__func__, copies[owner])
+    if callable(target) and _holds_arrays(target):
+        return operator.itemgetter(_register(target, name, modules))
     if type(target) is functools.partial:
-        function, *parts = (_open(p, name, modules, seen) for p in (target.func, *target.args))
-        keywords = {key: _open(part, key, modules, seen) for key, part in target.keywords.items()}
-        return lambda copies: functools.partial(
-            function(copies),
-            *(part(copies) for part in parts),
-            **{k: part(copies) for k, part in keywords.items()},
-        )
+        return _open_partial(target, name, modules, seen)
     if isinstance(target, types.FunctionType) and id(target) not in seen:
-        return _open_function(target, modules, seen | {id(target)})
-    return lambda _: target
+        seen.add(id(target))
+        return _open_function(target, modules, seen)
+    return None
 
 
-def _open_function(function: Any, modules: dict[str, Any], seen: frozenset[int]) -> Rebuild:
-    """Opens `lambda x: model(x)[0]`, whether `model` is a local variable or a global one."""
-    code = function.__code__
-    cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-    local = {name: cell.cell_contents for name, cell in cells.items() if _is_bound(cell)}
-    module_level = {name: function.__globals__.get(name) for name in code.co_names}
-    local, module_level = (
-        {name: _open(v, name, modules, seen) for name, v in scope.items() if _holds_module(v)}
-        for scope in (local, module_level)
-    )
-    if not local and not module_level:
-        return lambda _: function
+def _register(module: Any, name: str, modules: dict[str, Any]) -> str:
+    known = (key for key, other in modules.items() if other is module)
+    key = next(known, name if name not in modules else f"{name}_{len(modules)}")
+    modules[key] = module
+    return key
+
+
+def _open_all(
+    targets: Mapping[str, Any], modules: dict[str, Any], seen: set[int]
+) -> dict[str, Rebuild]:
+    opened = {name: _open(target, name, modules, seen) for name, target in targets.items()}
+    return {name: rebuild for name, rebuild in opened.items() if rebuild}
+
+
+def _rebuilt(parts: Mapping[str, Rebuild], copies: dict[str, Any]) -> dict[str, Any]:
+    return {name: rebuild(copies) for name, rebuild in parts.items()}
+
+
+def _open_partial(
+    partial: functools.partial[Any], name: str, modules: dict[str, Any], seen: set[int]
+) -> Rebuild | None:
+    leading = {name: partial.func} | {f"args/{i}": arg for i, arg in enumerate(partial.args)}
+    parts, keywords = (_open_all(group, modules, seen) for group in (leading, partial.keywords))
 
     def rebuild(copies: dict[str, Any]) -> Model:
-        replaced = {name: part(copies) for name, part in module_level.items()}
-        closure = tuple(
-            types.CellType(local[name](copies)) if name in local else cell
-            for name, cell in cells.items()
+        function, *args = (leading | _rebuilt(parts, copies)).values()
+        return functools.partial(function, *args, **partial.keywords | _rebuilt(keywords, copies))
+
+    return rebuild if parts or keywords else None
+
+
+def _open_function(function: Any, modules: dict[str, Any], seen: set[int]) -> Rebuild | None:
+    """Opens `jax.vmap(model)`, and `lambda x: model(x)[0]` for a local or a global `model`."""
+    code, scope = function.__code__, function.__globals__
+    cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+    enclosed = {name: cell.cell_contents for name, cell in cells.items() if _is_bound(cell)}
+    local = _open_all(enclosed, modules, seen)
+    named = {name: scope.get(name) for name in _global_names(code)}
+    named = {name: v for name, v in named.items() if not _is_foreign_function(v, scope)}
+    module_level = _open_all(named, modules, seen)
+
+    def rebuild(copies: dict[str, Any]) -> Model:
+        replaced = {name: types.CellType(part) for name, part in _rebuilt(local, copies).items()}
+        copy = types.FunctionType(
+            code,
+            scope | _rebuilt(module_level, copies) if module_level else scope,
+            function.__name__,
+            function.__defaults__,
+            tuple((cells | replaced).values()),
         )
-        scope = function.__globals__ | replaced if replaced else function.__globals__
-        copy = types.FunctionType(code, scope, function.__name__, function.__defaults__, closure)
         copy.__kwdefaults__ = function.__kwdefaults__
         return copy
 
-    return rebuild
+    return rebuild if local or module_level else None
 
 
-def _holds_module(target: Any) -> bool:
-    if type(target) is functools.partial:
-        return any(map(_holds_module, (target.func, *target.args, *target.keywords.values())))
-    return _is_module(target.__self__ if isinstance(target, types.MethodType) else target)
+def _is_foreign_function(target: Any, scope: dict[str, Any]) -> bool:
+    """A plain function of another file is a library's. One that wraps something may be a model."""
+    plain = isinstance(target, types.FunctionType) and not target.__closure__
+    return plain and target.__globals__ is not scope
 
 
-def _is_module(target: Any) -> bool:
-    """Whether it is a pytree with methods that holds arrays, as in NNX and Equinox."""
-    if isinstance(target, dict | list | tuple) and not callable(target):
-        return False
-    leaves = jax.tree.leaves(target)
-    return any(leaf is not target and _is_array(leaf) for leaf in leaves)
+@functools.lru_cache(maxsize=256)
+def _global_names(code: types.CodeType) -> tuple[str, ...]:
+    own = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
+    nested = [_global_names(c) for c in code.co_consts if isinstance(c, types.CodeType)]
+    return tuple(dict.fromkeys(itertools.chain(own, *nested)))
+
+
+def _holds_arrays(target: Any) -> bool:
+    """Whether it is a pytree of arrays, as a module of NNX or Equinox is."""
+    return any(leaf is not target and _is_array(leaf) for leaf in jax.tree.leaves(target))
 
 
 def _is_array(leaf: Any) -> bool:
     # Integer NumPy arrays stay as they are, since models use them for shapes and axes.
-    if isinstance(leaf, np.ndarray):
-        return jnp.issubdtype(leaf.dtype, jnp.floating)
-    return isinstance(leaf, jax.Array)
+    return isinstance(leaf, jax.Array) or (isinstance(leaf, np.ndarray) and _is_float(leaf))
+
+
+def _is_float(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.floating)
 
 
 def _is_bound(cell: types.CellType) -> bool:
