@@ -19,10 +19,10 @@ def share(parts, bias, relevance, epsilon=1e-6):
     return (parts * (relevance / stabilize(parts.sum(0) + bias, epsilon))).sum(1)
 
 
-def epsilon_rule(x, kernel, bias, relevance):
+def epsilon_rule(x, kernel, bias, relevance, epsilon=1e-6):
     """For each vector along the last axis."""
     rows = zip(x.reshape(-1, x.shape[-1]), relevance.reshape(-1, kernel.shape[1]), strict=True)
-    return np.reshape([share(row[:, None] * kernel, bias, r) for row, r in rows], x.shape)
+    return np.reshape([share(row[:, None] * kernel, bias, r, epsilon) for row, r in rows], x.shape)
 
 
 def z_plus_rule(x, kernel, bias, relevance):

@@ -32,7 +32,7 @@ def attention_by_loops(x, start, method):
         mixed[t, head] = weights @ v[: t + 1, head]
         saved.append((products, logits, weights))
 
-    at_mixed = epsilon_rule(mixed, KERNELS[3], 0, start)
+    at_mixed = epsilon_rule(mixed, KERNELS[3], 0, start, 0)
     at_q, at_k, at_v = np.zeros((3, *x.shape))
     for (t, head), (products, logits, weights) in zip(heads, saved, strict=True):
         factors = 2 if method == "attn_lrp" else 1
@@ -45,7 +45,7 @@ def attention_by_loops(x, start, method):
             at_q[t, head] += halves.sum(0)
             at_k[: t + 1, head] += halves
     pairs = zip(KERNELS, (at_q, at_k, at_v), strict=False)
-    return sum(epsilon_rule(x, kernel, 0, relevance) for kernel, relevance in pairs)
+    return sum(epsilon_rule(x, kernel, 0, relevance, 0) for kernel, relevance in pairs)
 
 
 def by_hand(mask):
@@ -97,7 +97,7 @@ MODELS = {
 @pytest.mark.parametrize("method", ["attn_lrp", "cp_lrp"])
 @pytest.mark.parametrize("name", MODELS)
 def test_masked_attention_matches_loops(name, method):
-    rules = epsilon_plus(attention=method, stabilizer=0)
+    rules = epsilon_plus(dense=Epsilon(0), attention=method, stabilizer=0)
     result = explained(MODELS[name](), X, output_relevance=START, rules=rules)
     expected = [attention_by_loops(x, start, method) for x, start in zip(X, START, strict=True)]
     # `jax.nn.dot_product_attention`, which NNX calls, takes its softmax in float32.

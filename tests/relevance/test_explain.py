@@ -182,15 +182,15 @@ def test_first_serves_each_branch_of_a_pytree():
 
 
 def test_by_name_goes_first_and_takes_any_callable():
-    def gradient_times_input(linear, x, kernel, bias, relevance):
+    def damped(linear, x, kernel, bias, relevance):
         z, transpose = jax.vjp(lambda x: linear(x, kernel), x)
-        return x * transpose(relevance / (z + bias))[0]
+        return x * transpose(relevance / (z + bias + 0.5 * jnp.sign(z + bias)))[0]
 
-    rules = lrp.epsilon_plus_flat(by_name={"*/0": gradient_times_input, "layers/?": ZPlus()})
+    rules = lrp.epsilon_plus_flat(by_name={"*/0": damped, "layers/?": ZPlus()})
     result = explained(Network(), X, rules=rules)
-    assert [layer.rule for layer in result.layers] == ["gradient_times_input", "pass", "ZPlus"]
+    assert [layer.rule for layer in result.layers] == ["damped", "pass", "ZPlus"]
     hidden = oracles.z_plus_rule(HIDDEN, W2, np.zeros(2), LOGITS)
-    assert_close(result.relevance, oracles.epsilon_rule(X, W1, B1, hidden))
+    assert_close(result.relevance, oracles.epsilon_rule(X, W1, B1, hidden, 0.5))
 
 
 def test_the_account_prints_as_a_table():

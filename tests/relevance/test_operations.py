@@ -277,6 +277,12 @@ def test_a_class_token_and_a_position_embedding_absorb_their_shares():
     assert_close(absorbed, [token.sum(), 2 * positions.sum()], 1e-4)
 
 
+def with_custom_jvp(function):
+    wrapped = jax.custom_jvp(function)
+    wrapped.defjvp(lambda x, tangent: (function(*x), 0 * tangent[0]))
+    return wrapped
+
+
 def with_custom_vjp(function):
     wrapped = jax.custom_vjp(function)
     wrapped.defvjp(lambda x: (function(x), None), lambda _, cotangent: (0 * cotangent,))
@@ -288,7 +294,7 @@ def with_custom_vjp(function):
     [
         jax.jit,
         jax.checkpoint,
-        jax.custom_jvp,
+        with_custom_jvp,
         with_custom_vjp,
         lambda f: lambda x: f(lax.optimization_barrier(jax.device_put(x))),
         lambda f: lambda x: lax.map(f, x[:, None])[:, 0],

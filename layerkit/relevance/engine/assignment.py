@@ -3,6 +3,7 @@
 import collections
 import fnmatch
 import functools
+import re
 
 from layerkit.relevance.composites import Composite
 from layerkit.relevance.engine import treatments
@@ -12,6 +13,8 @@ from layerkit.relevance.rules import Rule, tolerates_inexact_zeros
 
 # The usual names of a module's main array, which add nothing to the module's own.
 _KERNEL_NAMES = ("kernel", "weight", "embedding")
+# `einsum` opens a scope named for its subscripts, and Equinox one named for the module's class.
+_UNSPECIFIC_SCOPE = re.compile(r",|->|^eqx\.")
 
 
 def assign(plan: Plan, composite: Composite) -> bool:
@@ -76,10 +79,10 @@ def _name(layer: Layer, index: int) -> str:
 
 
 def _scopes(node: Node) -> list[str]:
-    """The name scopes around an equation, less those of transformations and of `einsum`."""
+    """The name scopes around an equation, less those that do not tell one layer from another."""
     return [
         scope.name
         for equation in reversed(node.equations)
         for scope in equation.source_info.name_stack.stack
-        if type(scope).__name__ == "Scope" and "," not in scope.name and "->" not in scope.name
+        if type(scope).__name__ == "Scope" and not _UNSPECIFIC_SCOPE.search(scope.name)
     ]

@@ -27,7 +27,7 @@ class Classifier:
     def __init__(self, graph: Graph, attention: str) -> None:
         self.attention = attention
         self.chains: dict[Value, folding.Chain] = {}
-        self.means: dict[Value, Node] = {}
+        self.means: dict[Value, list[Node]] = {}
         # For each elementwise function of a single tensor: that tensor, and the simplest name.
         self.roots: dict[Value, tuple[Value, str | None]] = {}
         consumers = graph.sole_consumers()
@@ -38,9 +38,8 @@ class Classifier:
                 chain = folding.chain_from(node, consumers)
                 self.chains[chain.output] = chain
             elif node.name in ("reduce_sum", "reduce_window_sum") and node.output.dependent:
-                count = consumers.get(node.output)
-                if count and count.name == "div" and patterns.is_scaling(count):
-                    self.means[count.output] = node
+                if mean := patterns.mean_from(node, consumers):
+                    self.means[mean[-1].output] = mean
             elif node.name in ELEMENTWISE and (root := self._root(node)):
                 self.roots[node.output] = root
 
@@ -66,8 +65,8 @@ class Classifier:
             kind = "dense" if chain.product.name == "dot_general" else "conv"
             # `assignment` gives it its rule, once all layers have their names.
             return Layer(kind, "", [chain.input], [output], treatments.absorb, node, chain)
-        if total := self.means.get(output):
-            return _share(_KINDS.get(total.name, "mean"), [total, node], total.dependents)
+        if mean := self.means.get(output):
+            return _share(_KINDS.get(mean[0].name, "mean"), mean, mean[0].dependents)
         if match := patterns.softmax(node):
             backward = partial(treatments.softmax, match)
             return _layer("softmax", "attn_lrp", node, [match.logits], backward)

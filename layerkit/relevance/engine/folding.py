@@ -14,6 +14,8 @@ from layerkit.relevance.engine.graph import Graph, Node, Value
 
 Array = jax.Array
 _CASTS = operations.COPIES - {"mark_gate"}
+# These activations begin with a shift or a negation, which is no part of the layer before them.
+_BEGIN_AFFINE = ("hard_sigmoid", "log_sigmoid")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,8 +98,7 @@ def chain_from(product: Node, consumers: Mapping[Value, Node]) -> Chain:
 def _folds(node: Node, value: Value, channels: set[int]) -> bool:
     if node.output.shape != value.shape or not node.output.has_type(jnp.floating):
         return False
-    # This one activation begins with a shift, which is no part of the layer before it.
-    if any(call.params.get("name") == "hard_sigmoid" for call in node.equations[1:]):
+    if any(call.params.get("name") in _BEGIN_AFFINE for call in node.equations[1:]):
         return False
     if patterns.is_scaling(node):
         scale = next(operand for operand in node.inputs if operand is not value)

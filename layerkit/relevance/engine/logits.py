@@ -35,5 +35,7 @@ def _before_last_equation(value: Value) -> Value:
             return value
         body.outputs.append(logits)
         return node.add_output(value.aval)
+    if node.name == "log" and (inner := patterns.source(node.inputs[0]).made_by("div")):
+        node = inner
     match = patterns.softmax(node) or patterns.log_softmax(node)
     return match.logits if match else value

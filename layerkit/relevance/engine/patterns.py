@@ -1,6 +1,6 @@
 """Recognises what several equations compute together, starting from the last of them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import jax
@@ -38,7 +38,8 @@ def softmax(node: Node) -> Softmax | None:
         return None
     exponential = source(node.inputs[0], COPIES | {"select_n"}).made_by("exp")
     total = source(node.inputs[1], _LAYOUT | {"add", "max"}).made_by("reduce_sum")
-    if not exponential or not total or exponential is not _summed_exponential(total):
+    summed = total and _summed_exponential(total)
+    if not (exponential and total and summed and summed.inputs == exponential.inputs):
         return None
     return _along(total, node, exponential.inputs[0])
 
@@ -79,6 +80,14 @@ def _unshifted(value: Value) -> Value:
     if shift and source(shift.inputs[1], _LAYOUT | {"max", "select_n"}).made_by("reduce_max"):
         return shift.inputs[0]
     return value
+
+
+def mean_from(total: Node, consumers: Mapping[Value, Node]) -> list[Node] | None:
+    """The equations from a sum to its division by a constant, if that is all it is used for."""
+    steps = [total]
+    while (node := consumers.get(steps[-1].output)) and operations.is_reshape(node):
+        steps.append(node)
+    return [*steps, node] if node and node.name == "div" and is_scaling(node) else None
 
 
 def centring(node: Node) -> tuple[Value, list[Node]] | None:

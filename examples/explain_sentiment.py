@@ -1,0 +1,119 @@
+"""Shows the words behind a pretrained DistilBERT's verdict on a sentence.
+
+The model is plain Flax, with the weights of distilbert-base-uncased-finetuned-sst-2-english (Sanh
+et al. 2019), which are downloaded once (268 MB).
+
+    python examples/explain_sentiment.py ["A sentence of your own." ...]
+"""
+
+import argparse
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from huggingface_hub import hf_hub_download
+from safetensors.numpy import load_file
+from tokenizers import BertWordPieceTokenizer
+
+from layerkit.relevance import epsilon_plus, explain
+from layerkit.relevance.plots import tokens_html
+
+REPOSITORY = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+WORDS, POSITIONS, WIDTH, HEADS, DEPTH = 30522, 512, 768, 12, 6
+SENTENCES = [
+    "A warm, funny film with a wonderful cast.",
+    "The plot is dull and the acting is terrible.",
+    "It starts slowly, but the ending is brilliant.",
+    "Despite the beautiful scenery, it was a waste of two hours.",
+]
+
+
+class Block(nnx.Module):
+    def __init__(self, rngs: nnx.Rngs):
+        self.attention = nnx.MultiHeadAttention(HEADS, WIDTH, decode=False, rngs=rngs)
+        self.sa_layer_norm = nnx.LayerNorm(WIDTH, epsilon=1e-12, rngs=rngs)
+        self.lin1 = nnx.Linear(WIDTH, 4 * WIDTH, rngs=rngs)
+        self.lin2 = nnx.Linear(4 * WIDTH, WIDTH, rngs=rngs)
+        self.output_layer_norm = nnx.LayerNorm(WIDTH, epsilon=1e-12, rngs=rngs)
+
+    def __call__(self, x: jax.Array, mask: jax.Array) -> jax.Array:
+        x = self.sa_layer_norm(x + self.attention(x, mask=mask[:, None, None, :]))
+        return self.output_layer_norm(x + self.lin2(nnx.gelu(self.lin1(x), approximate=False)))
+
+
+class DistilBert(nnx.Module):
+    def __init__(self, rngs: nnx.Rngs):
+        self.word_embeddings = nnx.Embed(WORDS, WIDTH, rngs=rngs)
+        self.position_embeddings = nnx.Embed(POSITIONS, WIDTH, rngs=rngs)
+        self.LayerNorm = nnx.LayerNorm(WIDTH, epsilon=1e-12, rngs=rngs)
+        self.layer = nnx.List([Block(rngs) for _ in range(DEPTH)])
+        self.pre_classifier = nnx.Linear(WIDTH, WIDTH, rngs=rngs)
+        self.classifier = nnx.Linear(WIDTH, 2, rngs=rngs)
+
+    def __call__(self, tokens: jax.Array, mask: jax.Array) -> jax.Array:
+        positions = jnp.arange(tokens.shape[1])[None]
+        x = self.LayerNorm(self.word_embeddings(tokens) + self.position_embeddings(positions))
+        for block in self.layer:
+            x = block(x, mask)
+        return self.classifier(nnx.relu(self.pre_classifier(x[:, 0])))
+
+
+def load_model() -> DistilBert:
+    stored = load_file(hf_hub_download(REPOSITORY, "model.safetensors"))
+    wrappers = ("distilbert", "embeddings", "transformer", "ffn")
+    weights = {tuple(p for p in key.split(".") if p not in wrappers): a for key, a in stored.items()}
+    names = {"query": "q_lin", "key": "k_lin", "value": "v_lin", "out": "out_lin"}
+    names |= dict.fromkeys(("kernel", "scale", "embedding"), "weight")
+    model = nnx.eval_shape(lambda: DistilBert(nnx.Rngs(0)))
+    for path, variable in nnx.to_flat_state(nnx.state(model)):
+        array = weights[tuple(names.get(part, str(part)) for part in path)]
+        array = array.T if path[-1] == "kernel" else array
+        variable.set_value(jnp.array(array.reshape(variable.shape)))
+    model.eval()
+    return model
+
+
+@jax.jit
+def explain_verdict(model: DistilBert, tokens: jax.Array, mask: jax.Array):
+    # The difference of the two logits makes red mean positive, whatever the verdict.
+    return explain(
+        model,
+        tokens,
+        mask,
+        output_relevance=lambda logits: logits * jnp.array([[-1.0, 1.0]]),
+        rules=epsilon_plus(attention="cp_lrp"),
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("sentences", nargs="*", default=SENTENCES)
+    parser.add_argument("--output", type=Path, default=Path("explain_sentiment.html"))
+    options = parser.parse_args()
+
+    tokenizer = BertWordPieceTokenizer(hf_hub_download(REPOSITORY, "vocab.txt"), lowercase=True)
+    tokenizer.enable_padding()
+    tokenizer.enable_truncation(POSITIONS)
+    encoded = tokenizer.encode_batch(options.sentences)
+    tokens = np.array([sentence.ids for sentence in encoded])
+    mask = np.array([sentence.attention_mask for sentence in encoded], bool)
+    explanation = explain_verdict(load_model(), tokens, mask)
+
+    page = ['<meta charset="utf-8"><body style="font-family:sans-serif">']
+    page.append("<p>Red words speak for a positive review, and blue ones for a negative.</p>")
+    positive = jax.nn.softmax(explanation.output)[:, 1]
+    for sentence, relevance, chance in zip(encoded, explanation.relevance, positive, strict=True):
+        words = sentence.tokens[: sum(sentence.attention_mask)]
+        scores = np.asarray(relevance)[: len(words)]
+        verdict = f"positive, {chance:.1%}" if chance > 0.5 else f"negative, {1 - chance:.1%}"
+        strongest = [f"{words[i]} {scores[i]:+.2f}" for i in np.argsort(-np.abs(scores))[:3]]
+        print(f"{verdict}: {', '.join(strongest)}")
+        page += [f"<b>{verdict}</b>", tokens_html(words, scores)]
+    options.output.write_text("\n".join(page), encoding="utf-8")
+    print(f"Wrote {options.output}.")
+
+
+if __name__ == "__main__":
+    main()
