@@ -1,9 +1,10 @@
 """Shows what a pretrained ResNet-18 looked at, and checks the answer by deleting pixels.
 
 The model is plain Flax, with the weights of timm/resnet18.a1_in1k (Wightman et al. 2021), which
-are downloaded once (47 MB). The cat ships inside scikit-image (Stefan van der Walt, CC0).
+are downloaded once (47 MB). The photographs ship inside scikit-image: the coffee is by Rachel
+Michetti and the cat by Stefan van der Walt, both CC0.
 
-    python examples/explain_image.py [--image coffee | FILE]
+    python examples/explain_image.py [--image cat | FILE]
 """
 
 import argparse
@@ -20,7 +21,7 @@ from PIL import Image, ImageOps
 from safetensors.numpy import load_file
 from tqdm import tqdm
 
-from layerkit.relevance import epsilon_gamma_box, explain, perturbation_area, perturbation_curve
+from layerkit.relevance import explain, perturbation_area, perturbation_curve
 from layerkit.relevance.plots import plot_heatmap
 
 MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
@@ -97,7 +98,7 @@ def deletion_curve(model: ResNet18, x: jax.Array, scores: jax.Array) -> jax.Arra
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--image", default="cat", help="cat, coffee, or a file")
+    parser.add_argument("--image", default="coffee", help="cat, coffee, or a file")
     parser.add_argument("--output", type=Path, default=Path("explain_image.png"))
     options = parser.parse_args()
     if options.image not in ("cat", "coffee") and not Path(options.image).is_file():
@@ -105,8 +106,7 @@ def main() -> None:
 
     model, image = load_model(), load_image(options.image)
     x = ((image - MEAN) / DEVIATION)[None]
-    rules = epsilon_gamma_box(low=(0 - MEAN) / DEVIATION, high=(1 - MEAN) / DEVIATION)
-    explanation = jax.jit(lambda model, x: explain(model, x, rules=rules))(model, x)
+    explanation = jax.jit(explain)(model, x)
     label = int(explanation.output.argmax())
     print(f"ImageNet class {label}, probability {jax.nn.softmax(explanation.output).max():.0%}")
 

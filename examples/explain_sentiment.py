@@ -15,7 +15,7 @@ import numpy as np
 from flax import nnx
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
-from tokenizers import BertWordPieceTokenizer
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 from layerkit.relevance import epsilon_plus, explain
 from layerkit.relevance.plots import tokens_html
@@ -75,6 +75,18 @@ def load_model() -> DistilBert:
     return model
 
 
+def tokenize(sentences: list[str], vocabulary: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    """The padded token ids, and the mask of the real ones."""
+    ids = {word: index for index, word in enumerate(vocabulary)}
+    tokenizer = Tokenizer(models.WordPiece(ids, unk_token="[UNK]"))
+    tokenizer.normalizer = normalizers.BertNormalizer(lowercase=True)
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    rows = [[ids["[CLS]"], *tokenizer.encode(s).ids[: POSITIONS - 2], ids["[SEP]"]] for s in sentences]
+    longest = max(map(len, rows))
+    tokens = np.array([row + [ids["[PAD]"]] * (longest - len(row)) for row in rows])
+    return tokens, tokens != ids["[PAD]"]
+
+
 @jax.jit
 def explain_verdict(model: DistilBert, tokens: jax.Array, mask: jax.Array):
     # The difference of the two logits makes red mean positive, whatever the verdict.
@@ -93,20 +105,16 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("explain_sentiment.html"))
     options = parser.parse_args()
 
-    tokenizer = BertWordPieceTokenizer(hf_hub_download(REPOSITORY, "vocab.txt"), lowercase=True)
-    tokenizer.enable_padding()
-    tokenizer.enable_truncation(POSITIONS)
-    encoded = tokenizer.encode_batch(options.sentences)
-    tokens = np.array([sentence.ids for sentence in encoded])
-    mask = np.array([sentence.attention_mask for sentence in encoded], bool)
+    vocabulary = Path(hf_hub_download(REPOSITORY, "vocab.txt")).read_text("utf-8").split("\n")
+    tokens, mask = tokenize(options.sentences, vocabulary)
     explanation = explain_verdict(load_model(), tokens, mask)
 
     page = ['<meta charset="utf-8"><body style="font-family:sans-serif">']
     page.append("<p>Red words speak for a positive review, and blue ones for a negative.</p>")
     positive = jax.nn.softmax(explanation.output)[:, 1]
-    for sentence, relevance, chance in zip(encoded, explanation.relevance, positive, strict=True):
-        words = sentence.tokens[: sum(sentence.attention_mask)]
-        scores = np.asarray(relevance)[: len(words)]
+    for index, chance in enumerate(positive):
+        words = [vocabulary[token] for token in tokens[index, mask[index]]]
+        scores = np.asarray(explanation.relevance)[index, mask[index]]
         verdict = f"positive, {chance:.1%}" if chance > 0.5 else f"negative, {1 - chance:.1%}"
         strongest = [f"{words[i]} {scores[i]:+.2f}" for i in np.argsort(-np.abs(scores))[:3]]
         print(f"{verdict}: {', '.join(strongest)}")

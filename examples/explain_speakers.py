@@ -7,6 +7,7 @@ import argparse
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 from speakers import COEFFICIENTS, SpeakerModel, Utterances, load_utterances, train
@@ -19,7 +20,7 @@ from layerkit.relevance.plots import plot_series
 def deletion_area(model: SpeakerModel, data: Utterances, scores: jax.Array) -> jax.Array:
     """How far the logit falls, on average, as the 35 most relevant values are set to the mean."""
     real = np.arange(data.frames.shape[1])[None, :, None] < data.lengths[:, None, None]
-    scores = jax.numpy.where(real, scores, -np.inf)
+    scores = jnp.where(real, scores, -np.inf)
     curve = perturbation_curve(model, data.frames, scores, data.lengths, fraction=0.1, steps=7)
     return perturbation_area(curve).mean()
 

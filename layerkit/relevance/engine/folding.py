@@ -79,8 +79,16 @@ class Chain:
 
 
 def chain_from(product: Node, consumers: Mapping[Value, Node]) -> Chain:
+    _, *steps = _steps_from(product, consumers)
+    # The account shows the layer's own output, not what a later reshape makes of it.
+    while steps and _is_layout(steps[-1]):
+        steps.pop()
+    return Chain(product, tuple(steps))
+
+
+def _steps_from(product: Node, consumers: Mapping[Value, Node]) -> list[Node]:
     """Follows a product's output for as long as it has one consumer, and that one folds."""
-    steps: list[Node] = []
+    steps = [product]
     value, channels = product.output, set(_channel_axes(product))
     while (node := consumers.get(value)) and len(node.dependents) == 1:
         if node.name == "transpose":
@@ -92,7 +100,7 @@ def chain_from(product: Node, consumers: Mapping[Value, Node]) -> Chain:
             break
         steps.append(node)
         value = node.output
-    return Chain(product, tuple(steps))
+    return steps
 
 
 def _folds(node: Node, value: Value, channels: set[int]) -> bool:
@@ -136,20 +144,37 @@ def attach_biases(graph: Graph) -> None:
     """Rewrites `(x@W + h@U) + b` as `x@W + (h@U + b)`, so that the bias belongs to a layer."""
     consumers = graph.sole_consumers()
     products = (node for node in graph.nodes if patterns.is_weighted(node))
-    ends = {chain_from(node, consumers).output for node in products}
+    ends = {_steps_from(node, consumers)[-1].output for node in products}
     replacements: dict[Node, list[Node]] = {}
     for total in graph.nodes:
-        shift = consumers.get(total.output)
-        if total.name != "add" or not shift or shift.name != "add" or len(shift.dependents) != 1:
+        if total.name != "add" or len(total.dependents) != 2:
             continue
-        terms = [
-            term
-            for term in total.dependents
-            if term in ends and term in consumers and term.shape == shift.output.shape
+        # `vmap` may have put a transpose between the sum and the bias.
+        moves = [total]
+        while (shift := consumers.get(moves[-1].output)) and _is_layout(shift):
+            moves.append(shift)
+        layers = [term for term in total.inputs if term in ends and term in consumers]
+        if not (layers and shift and shift.name == "add" and len(shift.dependents) == 1):
+            continue
+        if total.inputs[0].shape != total.inputs[1].shape or moves[-1].output.shape != shift.output.shape:
+            continue
+        added: list[Node] = []
+        shift.inputs = [
+            _repeat(moves[1:] + [shift] * (term is layers[-1]), term, added) for term in total.inputs
         ]
-        if terms and len(total.dependents) == 2:
-            biased = shift.with_inputs(terms[-1] if v.dependent else v for v in shift.inputs)
-            biased.output.facts = dataclasses.replace(terms[-1].facts, nonnegative=False)
-            shift.inputs = [biased.output if term is terms[-1] else term for term in total.inputs]
-            replacements |= {total: [], shift: [biased, shift]}
+        replacements |= {move: [] for move in moves} | {shift: [*added, shift]}
     graph.nodes = [new for node in graph.nodes for new in replacements.get(node, [node])]
+
+
+def _repeat(steps: list[Node], value: Value, added: list[Node]) -> Value:
+    """Applies copies of `steps` to another value, and appends them to `added`."""
+    facts = dataclasses.replace(value.facts, nonnegative=False)
+    for step in steps:
+        added.append(step.with_inputs(value if v.dependent else v for v in step.inputs))
+        value = added[-1].output
+        value.facts = facts
+    return value
+
+
+def _is_layout(node: Node) -> bool:
+    return node.name == "transpose" or operations.is_reshape(node)
