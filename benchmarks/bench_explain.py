@@ -1,7 +1,11 @@
-"""`explain` on a stock Flax CNN, beside Zennit and beside the model's own gradient."""
+"""`explain` on a stock Flax CNN, beside Zennit and beside the model's own gradient.
+
+`python -m benchmarks.bench_explain` prints how long ResNets of growing depth take to trace.
+"""
 
 import copy
 import functools
+import time
 
 import jax
 import numpy as np
@@ -102,3 +106,48 @@ ROWS = [
         ),
     ),
 ]
+
+
+class Bottleneck(nnx.Module):
+    def __init__(self, features, width, stride, rngs):
+        def unit(inputs, outputs, size, stride=1):
+            conv = nnx.Conv(inputs, outputs, (size, size), stride, use_bias=False, rngs=rngs)
+            return nnx.Sequential(conv, nnx.BatchNorm(outputs, use_running_average=True, rngs=rngs))
+
+        units = unit(features, width, 1), unit(width, width, 3, stride), unit(width, 4 * width, 1)
+        self.branch = nnx.Sequential(units[0], nnx.relu, units[1], nnx.relu, units[2])
+        changes = features != 4 * width
+        self.shortcut = unit(features, 4 * width, 1, stride) if changes else nnx.Sequential()
+
+    def __call__(self, x):
+        return nnx.relu(self.branch(x) + self.shortcut(x))
+
+
+def resnet(depths):
+    rngs, features = nnx.Rngs(0), 64
+    layers = [
+        nnx.Conv(3, features, (7, 7), 2, use_bias=False, rngs=rngs),
+        nnx.BatchNorm(features, use_running_average=True, rngs=rngs),
+        nnx.relu,
+        lambda x: nnx.max_pool(x, (3, 3), (2, 2), "SAME"),
+    ]
+    for stage, depth in enumerate(depths):
+        for block in range(depth):
+            layers.append(Bottleneck(features, 64 << stage, 2 if stage and not block else 1, rngs))
+            features = 256 << stage
+    return nnx.Sequential(*layers, lambda x: x.mean((1, 2)), nnx.Linear(features, 1000, rngs=rngs))
+
+
+def print_tracing_times():
+    print("| Model | Tracing, s | For each layer, ms |\n|---|---:|---:|")
+    for depths in [(3, 4, 6, 3), (3, 4, 23, 3), (3, 24, 36, 3)]:
+        model, layers = nnx.eval_shape(functools.partial(resnet, depths)), 3 * sum(depths) + 2
+        jax.clear_caches()
+        start = time.perf_counter()
+        jax.jit(explain).trace(model, jax.ShapeDtypeStruct((1, 224, 224, 3), np.float32))
+        seconds = time.perf_counter() - start
+        print(f"| ResNet-{layers} | {seconds:.2f} | {1e3 * seconds / layers:.0f} |", flush=True)
+
+
+if __name__ == "__main__":
+    print_tracing_times()

@@ -29,7 +29,9 @@ SIZE, PATCH = 224, 8
 
 
 def conv(inputs: int, outputs: int, size: int, stride: int, rngs: nnx.Rngs) -> nnx.Conv:
-    return nnx.Conv(inputs, outputs, (size, size), stride, padding=size // 2, use_bias=False, rngs=rngs)
+    return nnx.Conv(
+        inputs, outputs, (size, size), stride, padding=size // 2, use_bias=False, rngs=rngs
+    )
 
 
 class Block(nnx.Module):
@@ -74,7 +76,9 @@ def load_model() -> ResNet18:
     for (*module, name), variable in nnx.to_flat_state(nnx.state(model)):
         array = weights[".".join([*map(str, module), names.get(name, name)])]
         # PyTorch keeps a kernel's output and input channels first, and Flax last.
-        variable.set_value(jnp.array(np.moveaxis(array, (0, 1), (-1, -2)) if name == "kernel" else array))
+        variable.set_value(
+            jnp.array(np.moveaxis(array, (0, 1), (-1, -2)) if name == "kernel" else array)
+        )
     model.eval()
     return model
 

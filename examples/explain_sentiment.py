@@ -63,7 +63,9 @@ class DistilBert(nnx.Module):
 def load_model() -> DistilBert:
     stored = load_file(hf_hub_download(REPOSITORY, "model.safetensors"))
     wrappers = ("distilbert", "embeddings", "transformer", "ffn")
-    weights = {tuple(p for p in key.split(".") if p not in wrappers): a for key, a in stored.items()}
+    weights = {
+        tuple(p for p in key.split(".") if p not in wrappers): a for key, a in stored.items()
+    }
     names = {"query": "q_lin", "key": "k_lin", "value": "v_lin", "out": "out_lin"}
     names |= dict.fromkeys(("kernel", "scale", "embedding"), "weight")
     model = nnx.eval_shape(lambda: DistilBert(nnx.Rngs(0)))
@@ -81,7 +83,8 @@ def tokenize(sentences: list[str], vocabulary: list[str]) -> tuple[np.ndarray, n
     tokenizer = Tokenizer(models.WordPiece(ids, unk_token="[UNK]"))
     tokenizer.normalizer = normalizers.BertNormalizer(lowercase=True)
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-    rows = [[ids["[CLS]"], *tokenizer.encode(s).ids[: POSITIONS - 2], ids["[SEP]"]] for s in sentences]
+    encodings = tokenizer.compile().encode_batch(sentences)
+    rows = [[ids["[CLS]"], *each.ids[: POSITIONS - 2], ids["[SEP]"]] for each in encodings]
     longest = max(map(len, rows))
     tokens = np.array([row + [ids["[PAD]"]] * (longest - len(row)) for row in rows])
     return tokens, tokens != ids["[PAD]"]

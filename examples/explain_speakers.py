@@ -1,6 +1,6 @@
 """Shows which frames and coefficients made the LSTM of speakers.py name a speaker.
 
-    python examples/explain_speakers.py
+python examples/explain_speakers.py
 """
 
 import argparse

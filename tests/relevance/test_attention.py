@@ -50,7 +50,9 @@ def attention_by_loops(x, start, method):
 
 def by_hand(mask):
     def model(x):
-        q, k, v = ((x @ kernel).reshape(-1, LENGTH, HEADS, 3).swapaxes(1, 2) for kernel in KERNELS[:3])
+        q, k, v = (
+            (x @ kernel).reshape(-1, LENGTH, HEADS, 3).swapaxes(1, 2) for kernel in KERNELS[:3]
+        )
         weights = mask(q @ k.swapaxes(2, 3) / np.sqrt(3), VISIBLE[None, None])
         return (weights @ v).swapaxes(1, 2).reshape(x.shape) @ KERNELS[3]
 

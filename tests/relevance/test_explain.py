@@ -57,7 +57,9 @@ VARIABLES = {"params": {"layers_0": {"kernel": W1, "bias": B1}, "layers_2": {"ke
 def equinox_network():
     model = eqx.nn.MLP(3, 2, 5, 1, use_final_bias=False, key=jax.random.key(0))
     arrays = [jnp.array(array) for array in (W1.T, B1, W2.T)]
-    return eqx.tree_at(lambda m: (m.layers[0].weight, m.layers[0].bias, m.layers[1].weight), model, arrays)
+    return eqx.tree_at(
+        lambda m: (m.layers[0].weight, m.layers[0].bias, m.layers[1].weight), model, arrays
+    )
 
 
 def with_params(params, x):
@@ -80,8 +82,14 @@ PATHS = ["layers/0", "layers/1"]
         (lambda: closure_over(Network()), PATHS),
         (lambda: Network().__call__, PATHS),
         (lambda: functools.partial(nnx.jit(lambda model, x: model(x)), Network()), PATHS),
-        (lambda: functools.partial(LINEN.apply, VARIABLES), ["Sequential/layers_0", "Sequential/layers_2"]),
-        (lambda: jax.jit(functools.partial(LINEN.apply, VARIABLES)), ["Sequential/layers_0", "Sequential/layers_2"]),
+        (
+            lambda: functools.partial(LINEN.apply, VARIABLES),
+            ["Sequential/layers_0", "Sequential/layers_2"],
+        ),
+        (
+            lambda: jax.jit(functools.partial(LINEN.apply, VARIABLES)),
+            ["Sequential/layers_0", "Sequential/layers_2"],
+        ),
         (lambda: jax.vmap(equinox_network()), PATHS),
     ],
 )
@@ -195,7 +203,9 @@ def test_by_name_goes_first_and_takes_any_callable():
 
 def test_the_account_prints_as_a_table():
     kernel, bias = jnp.array([[2.0], [-1.0]]), jnp.array([[1.0]])
-    result = explained(lambda x: jax.nn.relu(x @ kernel + bias), np.array([[3.0, 3.0]]), rules=Epsilon(0))
+    result = explained(
+        lambda x: jax.nn.relu(x @ kernel + bias), np.array([[3.0, 3.0]]), rules=Epsilon(0)
+    )
     assert isinstance(result.layers, tuple)
     assert str(result).splitlines() == [
         "layer         kind        rule     relevance  absorbed",
@@ -228,13 +238,19 @@ def test_jit_traces_once():
         assert_close(run(model, X, target).relevance, expected_from(LOGITS * np.eye(2)[target]))
 
 
-@pytest.mark.parametrize("rule", [Epsilon(0.1), lrp.AlphaBeta(stabilizer=0.1), lrp.Gamma(stabilizer=0.1)], ids=repr)
+@pytest.mark.parametrize(
+    "rule", [Epsilon(0.1), lrp.AlphaBeta(stabilizer=0.1), lrp.Gamma(stabilizer=0.1)], ids=repr
+)
 def test_gradients_match_finite_differences(rule, float64):
     @jax.jit
     def relevance(x, kernel, head):
         def model(x):
             y = nnx.max_pool(jnp.tanh(layerkit.conv3d.conv3d(x, kernel)), (1, 1, 2), (1, 1, 2))
-            return jax.lax.scan(lambda h, t: (jnp.tanh(h @ head + t), None), y[:, 0, 0, 0], y[:, 0, 0].swapaxes(0, 1))[0]
+            return jax.lax.scan(
+                lambda h, t: (jnp.tanh(h @ head + t), None),
+                y[:, 0, 0, 0],
+                y[:, 0, 0].swapaxes(0, 1),
+            )[0]
 
         return explain(model, x, target=0, rules=rule).relevance
 
@@ -292,11 +308,20 @@ def test_no_rule_names_the_operation_and_the_line():
     [
         (lambda: nnx.BatchNorm(3, rngs=nnx.Rngs(0)), "batch axis"),
         (lambda: layerkit.BatchNorm(3, rngs=nnx.Rngs(0)), "batch axis"),
-        (lambda: jax.vmap(lambda x: x * jax.lax.rsqrt(jax.lax.pmean(x**2, "n")), axis_name="n"), "batch axis"),
+        (
+            lambda: jax.vmap(lambda x: x * jax.lax.rsqrt(jax.lax.pmean(x**2, "n")), axis_name="n"),
+            "batch axis",
+        ),
         (lambda: lambda x: x * jax.nn.sigmoid(jax.nn.standardize(x, 0)), "batch axis"),
         (lambda: nnx.Dropout(0.5, rngs=nnx.Rngs(0)), "random numbers"),
-        (lambda: lambda x: x @ (W1 * jax.random.bernoulli(jax.random.key(0), 0.5, (3, 5))), "random"),
-        (lambda: lambda x: jax.lax.map(lambda r: r + jax.random.normal(jax.random.key(0)), x), "random"),
+        (
+            lambda: lambda x: x @ (W1 * jax.random.bernoulli(jax.random.key(0), 0.5, (3, 5))),
+            "random",
+        ),
+        (
+            lambda: lambda x: jax.lax.map(lambda r: r + jax.random.normal(jax.random.key(0)), x),
+            "random",
+        ),
     ],
 )
 def test_training_mode_is_refused(make, symptom):
@@ -329,7 +354,12 @@ def scanned_layers(x):
         (lambda x: (x > 0) @ W1, {}, ValueError, "does not depend on x"),
         (lambda x: x / x.max(), {}, ValueError, "a division of two tensors"),
         (lambda x: jnp.abs(jnp.fft.rfft(x)), {}, ValueError, "no rule"),
-        (lambda x: jax.lax.while_loop(lambda x: x.sum() > 9, jnp.tanh, x), {}, ValueError, "'while'"),
+        (
+            lambda x: jax.lax.while_loop(lambda x: x.sum() > 9, jnp.tanh, x),
+            {},
+            ValueError,
+            "'while'",
+        ),
         (mlp, {"target": 0, "output_relevance": 1.0}, ValueError, "Pass only one"),
         (mlp, {"target": 2}, ValueError, "target 2 is outside"),
         (mlp, {"target": [0, 1]}, ValueError, r"target has shape \(2,\)"),
@@ -338,7 +368,12 @@ def scanned_layers(x):
         (mlp, {"rules": "epsilon"}, TypeError, "rules must be a rule"),
         (mlp, {"rules": lrp.epsilon_plus}, TypeError, r"Call it: epsilon_plus\("),
         (mlp, {"rules": lambda *arrays: arrays[-1]}, ValueError, r"input has shape \(4, 5\)"),
-        (mlp, {"rules": lrp.epsilon_plus(by_name={"conv*": Flat()})}, ValueError, "'dense_0', 'dense_1'"),
+        (
+            mlp,
+            {"rules": lrp.epsilon_plus(by_name={"conv*": Flat()})},
+            ValueError,
+            "'dense_0', 'dense_1'",
+        ),
         (scanned_layers, {"rules": lrp.epsilon_plus_flat()}, ValueError, "no layer can take"),
     ],
 )

@@ -59,7 +59,9 @@ def test_a_constant_may_be_random_or_a_batch_statistic():
 def test_a_marked_activation_after_a_layer_is_not_folded():
     kernel = np.eye(4, dtype=np.float32)
     shifted = as_activation(lambda z: z + 5)
-    assert_close(explained(lambda x: shifted(x @ kernel), X, output_relevance=START).relevance, START, 1e-3)
+    assert_close(
+        explained(lambda x: shifted(x @ kernel), X, output_relevance=START).relevance, START, 1e-3
+    )
 
 
 @pytest.mark.parametrize(
@@ -68,8 +70,16 @@ def test_a_marked_activation_after_a_layer_is_not_folded():
         (lambda: as_gate(X), TypeError, "Mark the function, not its result"),
         (lambda: as_activation(jnp.sum)(X), ValueError, "use with_rule"),
         (lambda: with_rule(jnp.linalg.qr, by_size)(X), TypeError, "must return one array"),
-        (lambda: explain(with_rule(jnp.prod, lambda x, y, r: r), X), ValueError, r"returned \[\(\)\]"),
-        (lambda: explain(lambda x: with_rule(lambda: x, by_size)(), X), ValueError, "as an argument"),
+        (
+            lambda: explain(with_rule(jnp.prod, lambda x, y, r: r), X),
+            ValueError,
+            r"returned \[\(\)\]",
+        ),
+        (
+            lambda: explain(lambda x: with_rule(lambda: x, by_size)(), X),
+            ValueError,
+            "as an argument",
+        ),
     ],
 )
 def test_bad_arguments(call, error, message):

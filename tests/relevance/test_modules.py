@@ -5,8 +5,7 @@ import pytest
 from flax import linen as nn
 from flax import nnx
 
-from layerkit.linen.relevance import LRP as LinenLRP
-from layerkit.relevance.modules import LRP
+import layerkit.linen
 from layerkit.relevance import Epsilon, ZBox, ZPlus, epsilon_plus, relevance_mass
 from tests.relevance import oracles
 from tests.support import assert_close, normal
@@ -17,7 +16,7 @@ X = normal((6, 3))
 def test_nnx_obeys_eval_and_takes_rules():
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(nnx.Linear(3, 2, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
-    lrp = LRP(model, ZPlus())
+    lrp = layerkit.LRP(model, ZPlus())
     with pytest.raises(ValueError, match="training mode"):
         lrp(X)
     lrp.eval()
@@ -28,13 +27,13 @@ def test_nnx_obeys_eval_and_takes_rules():
 
 def test_nnx_holds_bounds_that_are_arrays_and_a_plain_function():
     rules = epsilon_plus(first=ZBox(np.full(3, -9.0), np.full(3, 9.0)))
-    lrp = LRP(lambda x: x @ np.ones((3, 1), np.float32), rules)
+    lrp = layerkit.LRP(lambda x: x @ np.ones((3, 1), np.float32), rules)
     result = nnx.jit(lambda lrp, x: lrp(x, output_relevance=1.0))(lrp, X)
     assert_close(result.relevance, (X + 9) / (X + 9).sum(1, keepdims=True))
 
 
 def test_training_on_explanations_moves_relevance_off_a_feature():
-    lrp = LRP(nnx.Linear(3, 1, rngs=nnx.Rngs(0)), Epsilon())
+    lrp = layerkit.LRP(nnx.Linear(3, 1, rngs=nnx.Rngs(0)), Epsilon())
     optimizer = nnx.Optimizer(lrp, optax.adam(0.05), wrt=nnx.Param)
     # The first two features are the same, so only the penalty can tell them apart.
     x, forbidden = X[:, [0, 0, 1]], np.tile([True, False, False], (6, 1))
@@ -63,7 +62,7 @@ class Network(nn.Module):
 
 
 def test_linen_initialises_its_model_and_is_differentiable():
-    lrp = LinenLRP(Network(), Epsilon(0))
+    lrp = layerkit.linen.LRP(Network(), Epsilon(0))
     variables = lrp.init(jax.random.key(0), X, False)
     kernel = variables["params"]["model"]["head"]["kernel"]
 

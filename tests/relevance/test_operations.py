@@ -40,7 +40,9 @@ def relevance_of(model, x=X, start=START, **options):
     ],
 )
 def test_an_elementwise_function_is_one_activation(function):
-    result = explained(lambda x: function(x @ KERNEL + BIAS), X, output_relevance=START, rules=ZPlus())
+    result = explained(
+        lambda x: function(x @ KERNEL + BIAS), X, output_relevance=START, rules=ZPlus()
+    )
     assert kinds(result) == ["dense", "activation"]
     assert_close(result.relevance, oracles.z_plus_rule(X, KERNEL, BIAS[0], START), 1e-9)
 
@@ -53,8 +55,17 @@ def test_an_elementwise_function_is_one_activation(function):
         lambda x: ((KERNEL.T @ x.T + BIAS.T) * SCALE.T).T + SHIFT,
         lambda x: ((x @ KERNEL + BIAS).T * SCALE.T + SHIFT.T).T,
         lambda x: jax.vmap(lambda row: (KERNEL.T @ row + BIAS[0]) * SCALE[0] + SHIFT[0])(x),
-        lambda x: ((x @ KERNEL + BIAS).reshape(3, 2, 2) * SCALE.reshape(1, 2, 2)).reshape(3, 4) + SHIFT,
-        lambda x: -(jnp.einsum("ni,bai->nab", x, KERNEL.T.reshape(2, 2, 4).swapaxes(0, 1)).reshape(3, 4) + BIAS) * -SCALE + SHIFT,
+        lambda x: (
+            ((x @ KERNEL + BIAS).reshape(3, 2, 2) * SCALE.reshape(1, 2, 2)).reshape(3, 4) + SHIFT
+        ),
+        lambda x: (
+            -(
+                jnp.einsum("ni,bai->nab", x, KERNEL.T.reshape(2, 2, 4).swapaxes(0, 1)).reshape(3, 4)
+                + BIAS
+            )
+            * -SCALE
+            + SHIFT
+        ),
     ],
 )
 def test_a_negative_scale_is_folded_before_the_rule_takes_signs(model):
@@ -119,7 +130,7 @@ ROWS = np.array([2, 0, 2, 7])
     [
         lambda x: x.T.reshape(2, 6)[::-1, 1::2],
         lambda x: jnp.concatenate([x, SHIFT, x[:1]]),
-        lambda x: jnp.stack(jnp.split(x, 2, 1)[::-1] + [jnp.unstack(x.reshape(2, 3, 2))[1]]),
+        lambda x: jnp.stack([*jnp.split(x, 2, 1)[::-1], jnp.unstack(x.reshape(2, 3, 2))[1]]),
         lambda x: jnp.pad(x, 1, constant_values=2.0),
         lambda x: jnp.pad(x, 2, mode="reflect"),
         lambda x: jnp.tile(jnp.roll(x, 1), (2, 1)).repeat(2, 1),
@@ -224,7 +235,11 @@ def test_other_products_give_half_each():
         (lambda **o: nnx.LayerNorm(4, use_fast_variance=False, **o), (2, 3, 4), (2,)),
         (lambda **o: nnx.GroupNorm(4, 2, **o), (2, 3, 2, 2), (1, 3)),
         (lambda **o: nnx.InstanceNorm(4, **o), (2, 3, 4), (1,)),
-        (lambda **_: lambda x: (x - x.mean(1)[:, None]) / (x.std(1)[:, None] + 1e-5), (2, 3, 4), (1,)),
+        (
+            lambda **_: lambda x: (x - x.mean(1)[:, None]) / (x.std(1)[:, None] + 1e-5),
+            (2, 3, 4),
+            (1,),
+        ),
         (lambda **_: lambda x: jax.nn.standardize(x), (2, 3, 4), (2,)),
     ],
 )
@@ -259,7 +274,9 @@ TOKENS = np.array([[2, 0, 2], [1, 3, 1]])
         lambda tokens: jnp.asarray(KERNEL)[tokens],
         lambda tokens: jnp.take(KERNEL, tokens, 0),
         lambda tokens: jax.vmap(jax.vmap(lambda token: jnp.asarray(KERNEL)[token]))(tokens),
-        lambda tokens: lax.map(lambda token: jnp.asarray(KERNEL)[token], tokens.ravel()).reshape(2, 3, 4),
+        lambda tokens: lax.map(lambda token: jnp.asarray(KERNEL)[token], tokens.ravel()).reshape(
+            2, 3, 4
+        ),
         lambda tokens: jax.nn.one_hot(tokens, 4) @ KERNEL,
         lambda tokens: jnp.asarray(KERNEL)[tokens.astype(float).astype(int)],
     ],
@@ -312,7 +329,10 @@ def test_calls_and_control_flow_are_entered(wrap):
 def test_a_constant_branch_absorbs_all():
     result = explained(lambda x: lax.cond(x.sum() > 99, jnp.tanh, jnp.ones_like, x), X)
     assert not result.relevance.any()
-    assert {layer.kind: layer.absorbed for layer in result.layers} == {"constant": 12, "activation": 0}
+    assert {layer.kind: layer.absorbed for layer in result.layers} == {
+        "constant": 12,
+        "activation": 0,
+    }
 
 
 def test_a_scan_over_layers_matches_a_loop():

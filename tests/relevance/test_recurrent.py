@@ -8,8 +8,7 @@ import pytest
 from flax import linen as nn
 from flax import nnx
 
-from layerkit import recurrent
-from layerkit.recurrent.modules import LSTM, NTM
+from layerkit import LSTM, NTM, recurrent
 from layerkit.relevance import Epsilon, epsilon_plus, explain
 from tests.relevance.oracles import explained, kinds, sigmoid
 from tests.support import assert_close, normal
@@ -124,7 +123,9 @@ def test_matches_loops(name):
 def test_masked_steps_are_as_if_absent_even_with_nan():
     mask = np.array([[True, False, True, True], [False, True, True, False]])
     padded = np.where(mask[..., None], X, np.nan)
-    result = explained(lambda x, mask: our_lstm(x, mask=mask, reverse=True), padded, mask, rules=EXACT)
+    result = explained(
+        lambda x, mask: our_lstm(x, mask=mask, reverse=True), padded, mask, rules=EXACT
+    )
     expected = np.zeros_like(X)
     for sample, valid in enumerate(mask):
         expected[sample, valid] = lstm_by_loops(X[sample, valid][::-1])[::-1]
@@ -143,7 +144,9 @@ def test_a_module_names_its_layers_and_a_learned_state_absorbs():
         "layer_0/forward/input_kernel": (2, STEPS, 4 * UNITS),
         "layer_0/forward/hidden_kernel": (STEPS, 2, 4 * UNITS),
     }
-    assert sum(abs(layer.absorbed) for layer in result.layers if layer.kind == "initial_state") > 0.1
+    assert (
+        sum(abs(layer.absorbed) for layer in result.layers if layer.kind == "initial_state") > 0.1
+    )
 
 
 def ntm_by_loops(params, x, weights):
@@ -153,7 +156,10 @@ def ntm_by_loops(params, x, weights):
     h, memory, saved = np.zeros(UNITS), np.full((5, 2), 1e-6), []
     for x_t, read, write in zip(x, *weights, strict=True):
         erase, add = np.split(h @ edit_kernel + edit_bias, 2)
-        kept, written = memory * (1 - np.outer(write, sigmoid(erase))), np.outer(write, np.tanh(add))
+        kept, written = (
+            memory * (1 - np.outer(write, sigmoid(erase))),
+            np.outer(write, np.tanh(add)),
+        )
         memory = kept + written
         inputs = np.concatenate([x_t, read @ memory])
         saved.append((h, add, kept, written, read, inputs))

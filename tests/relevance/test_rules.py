@@ -71,14 +71,18 @@ def test_a_strided_padded_convolution_matches_a_loop(rule, float64):
         rows = 2 * position + taps - 1
         arguments = x[rows].ravel(), kernel[taps, :, unit].ravel(), bias[unit]
         expected[rows] += one_unit(rule, *arguments, relevance[position, unit]).reshape(-1, 2)
-    assert_close(jax.jit(functools.partial(rule, linear))(x, kernel, bias, relevance), expected, 1e-9)
+    assert_close(
+        jax.jit(functools.partial(rule, linear))(x, kernel, bias, relevance), expected, 1e-9
+    )
 
 
 @pytest.mark.parametrize("rule", RULES, ids=repr)
 def test_the_engines_shortcuts_change_nothing(rule, float64):
     """After a ReLU it knows the input's sign, and it always knows the output."""
     x, kernel, bias, start = normal((3, 5), (5, 4), (1, 4), (3, 4), dtype=float)
-    result = explained(lambda x: jax.nn.relu(x) @ kernel + bias, x, rules=rule, output_relevance=start)
+    result = explained(
+        lambda x: jax.nn.relu(x) @ kernel + bias, x, rules=rule, output_relevance=start
+    )
     expected = [
         sum(one_unit(rule, row.clip(0), kernel[:, j], bias[0, j], r[j]) for j in range(4))
         for row, r in zip(x, start, strict=True)
@@ -166,7 +170,11 @@ ONES = np.ones((2, 2))
         (lambda: Gamma("big"), TypeError, "gamma must be a number"),
         (lambda: ZPlus(bias="drop"), ValueError, "unknown bias 'drop'"),
         (lambda: ZBox(1, 0), ValueError, "low=1 and high=0"),
-        (lambda: ZBox(np.zeros(3), 1)(jnp.matmul, *[ONES] * 4), ValueError, r"low has shape \(3,\)"),
+        (
+            lambda: ZBox(np.zeros(3), 1)(jnp.matmul, *[ONES] * 4),
+            ValueError,
+            r"low has shape \(3,\)",
+        ),
         (lambda: Flat()(jnp.matmul, ONES, ONES, None, ONES[0]), ValueError, "relevance has shape"),
         (lambda: lrp.Composite(conv=ZPlus, dense=Flat()), TypeError, r"Call it: ZPlus\("),
         (lambda: lrp.epsilon_plus(by_name={"a": 1}), TypeError, r"by_name\['a'\] must be a rule"),

@@ -156,11 +156,15 @@ def attach_biases(graph: Graph) -> None:
         layers = [term for term in total.inputs if term in ends and term in consumers]
         if not (layers and shift and shift.name == "add" and len(shift.dependents) == 1):
             continue
-        if total.inputs[0].shape != total.inputs[1].shape or moves[-1].output.shape != shift.output.shape:
+        if (
+            total.inputs[0].shape != total.inputs[1].shape
+            or moves[-1].output.shape != shift.output.shape
+        ):
             continue
         added: list[Node] = []
         shift.inputs = [
-            _repeat(moves[1:] + [shift] * (term is layers[-1]), term, added) for term in total.inputs
+            _repeat(moves[1:] + [shift] * (term is layers[-1]), term, added)
+            for term in total.inputs
         ]
         replacements |= {move: [] for move in moves} | {shift: [*added, shift]}
     graph.nodes = [new for node in graph.nodes for new in replacements.get(node, [node])]
