@@ -76,6 +76,12 @@ LAYERKIT_INLINE void store(float* to, Vec value, Index count) {
 #endif
 }
 
+// Starts to load what lies `ahead` floats past `from`, which may be outside the array.
+LAYERKIT_INLINE void prefetch(const float* from, Index ahead) {
+  __builtin_prefetch(
+      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + ahead * sizeof(float)));
+}
+
 LAYERKIT_INLINE float sum_lanes(Vec value) {
   using Quad = float __attribute__((vector_size(4 * sizeof(float))));
   Quad quads[kLanes / 4];

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "conv/correlation.h"
+#include "conv/lookahead.h"
 
 namespace layerkit::conv {
 
@@ -17,15 +18,33 @@ inline Index volume(const Extents& extents) {
 // The layout of the copy, for boxes of up to `extents`, with `pitch` floats for each voxel.
 class Stage {
  public:
+  // Its offsets in the copy and in the weights.
+  struct Tap {
+    Index input, weights;
+  };
+
   Stage(const Phase& phase, const Extents& extents, Index pitch) : phase_(phase), size_(pitch) {
     for (size_t axis = kAxes; axis-- > 0;) {
       windows_[axis] = Window(phase.lines[axis], extents[axis]);
       pitches_[axis] = size_;
       size_ *= windows_[axis].slots;
     }
+    const auto& lines = phase.lines;
+    const auto step = [&](size_t axis) { return windows_[axis].tap_step * pitches_[axis]; };
+    for (Index d = 0; d < lines[1].taps; ++d) {
+      for (Index h = 0; h < lines[2].taps; ++h) {
+        for (Index w = 0; w < lines[3].taps; ++w) {
+          taps_.push_back({d * step(1) + h * step(2) + w * step(3),
+                           phase.weight_offset + d * lines[1].tap_pitch + h * lines[2].tap_pitch +
+                               w * lines[3].tap_pitch});
+        }
+      }
+    }
   }
 
   Index size() const { return size_; }
+  const Phase& phase() const { return phase_; }
+  const std::vector<Tap>& taps() const { return taps_; }
 
   // Copies some channels of the inputs of `box`. The rest of each voxel is zeroed.
   void fill(float* copy, const float* input, const Box& box, Range channels) const {
@@ -52,23 +71,37 @@ class Stage {
     list(box, first, steps, offsets);
   }
 
-  // Calls body(offset in the copy, offset in the weights) for each tap.
-  template <typename Body>
-  void for_each_tap(const Body& body) const {
-    const auto& lines = phase_.lines;
-    const auto step = [&](size_t axis) { return windows_[axis].tap_step * pitches_[axis]; };
-    for (Index d = 0; d < lines[1].taps; ++d) {
-      for (Index h = 0; h < lines[2].taps; ++h) {
-        for (Index w = 0; w < lines[3].taps; ++w) {
-          body(d * step(1) + h * step(2) + w * step(3),
-               phase_.weight_offset + d * lines[1].tap_pitch + h * lines[2].tap_pitch +
-                   w * lines[3].tap_pitch);
+  // Asks for a block's inputs and outputs in `box`.
+  void fetch(const Box& box, const Operands& operands, const Block& block,
+             Lookahead& lookahead) const {
+    Box reads;
+    for (size_t axis = 0; axis < kAxes; ++axis) {
+      const Line& line = phase_.lines[axis];
+      const Index first = line.origin + box[axis].first * line.stride;
+      // A sparse window would fetch mostly what is not read.
+      const Index count = windows_[axis].is_dense ? windows_[axis].slots : 0;
+      reads[axis] = {std::max<Index>(first, 0), std::min(first + count, line.input_size)};
+    }
+    fetch_voxels(operands.input, reads, &Line::input_pitch, block.inputs, lookahead);
+    fetch_voxels(operands.output + phase_.output_offset, box, &Line::output_pitch, block.outputs,
+                 lookahead);
+  }
+
+ private:
+  void fetch_voxels(const float* array, const Box& box, Index Line::* pitch, Range channels,
+                    Lookahead& lookahead) const {
+    const auto at = [&](size_t axis, Index index) { return index * (phase_.lines[axis].*pitch); };
+    if (box[3].size() <= 0) return;
+    for (Index n = box[0].first; n < box[0].end; ++n) {
+      for (Index d = box[1].first; d < box[1].end; ++d) {
+        for (Index h = box[2].first; h < box[2].end; ++h) {
+          const Index first = at(0, n) + at(1, d) + at(2, h) + at(3, box[3].first) + channels.first;
+          lookahead.add_matrix(array + first, box[3].size(), at(3, 1), channels.size(), 1);
         }
       }
     }
   }
 
- private:
   static Index list(const Box& box, Index first, const Extents steps, Index* offsets) {
     const Index width = box[3].size();
     Index count = 0;
@@ -117,6 +150,7 @@ class Stage {
   std::array<Window, kAxes> windows_;
   Extents pitches_;
   Index size_;
+  std::vector<Tap> taps_;
 };
 
 // Cuts the outputs of some phases into nearly equal boxes.
@@ -135,7 +169,7 @@ class Boxes {
       outputs_[axis] = extents_[axis] = line.outputs;
       cuts_[axis] = 1;
     }
-    while (volume(extents_) > kLeastOutputs &&
+    while (volume(extents_) >= 2 * kLeastOutputs &&
            (volume(extents_) > most_outputs || count() < wanted ||
             Stage(widest, extents_, pitch).size() > kStageFloats)) {
       const size_t axis = cheapest_cut(widest);

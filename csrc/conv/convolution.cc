@@ -6,7 +6,7 @@
 namespace layerkit::conv {
 namespace {
 
-constexpr size_t kGroupsOption = kGeometryOptions;
+constexpr size_t kGroupsOption = kGeometryOptions, kDirectOnlyOption = kGeometryOptions + 1;
 
 Extents pitches(const Tensor& tensor) {
   Extents result;
@@ -72,10 +72,24 @@ std::vector<Phase> transposed_phases(const Call& call, const Tensor& x, const Te
   return phases;
 }
 
+std::optional<Tiling> winograd_tiling(const Call& call, const Channels& channels,
+                                      const Phase& phase, bool is_gradient) {
+  if (call.options[kDirectOnlyOption]) return std::nullopt;
+  return cheapest_tiling(channels, phase, is_gradient);
+}
+
 void correlate(const Call& call, const Channels& channels, const std::vector<Phase>& phases) {
   const Operands operands{call.inputs[0].as(), call.inputs[1].as(), call.inputs[2].as(),
                           call.results[0].as(), channels};
-  direct_correlate(call.workers, operands, phases);
+  std::vector<Phase> direct;
+  for (const Phase& phase : phases) {
+    if (const auto tiling = winograd_tiling(call, channels, phase, false)) {
+      winograd_correlate(call.workers, operands, *tiling);
+    } else {
+      direct.push_back(phase);
+    }
+  }
+  if (!direct.empty()) direct_correlate(call.workers, operands, direct);
 }
 
 // x, kernel, bias -> y
@@ -102,7 +116,11 @@ void conv_kernel_grad(const Call& call) {
   }
   const Operands operands{x.as(), kernel.as(), nullptr, dy.as(), forward_channels(call, kernel)};
   const Phase phase = forward_phase(call, x, kernel, dy);
-  direct_kernel_grad(call.workers, operands, phase);
+  if (const auto tiling = winograd_tiling(call, operands.channels, phase, true)) {
+    winograd_kernel_grad(call.workers, operands, *tiling);
+  } else {
+    direct_kernel_grad(call.workers, operands, phase);
+  }
 }
 
 LAYERKIT_KERNEL(conv);

@@ -1,147 +1,18 @@
 // The direct method, for any geometry.
 //
-// A task takes one block of channels and one box of outputs (boxes.h). Its loops go phase, panel,
-// run of steps, tile of rows (multiply.h), so that a run of packed weights stays in the first-level
-// cache while every row of the box passes. The kernel gradient exchanges rows and steps, packs the
-// output's gradient in place of the weights, and sums over a slice of the boxes.
+// A task takes one block of channels and one box of outputs (boxes.h). Its loops go phase, run of
+// terms, panel, tile of rows (multiply.h), so that a panel of a run stays in the first-level cache
+// while every row of the box passes.
 #include "conv/algorithms.h"
-#include "conv/boxes.h"
-#include "conv/multiply.h"
-#include "conv/slices.h"
+#include "conv/direct_layout.h"
 #include "scratch.h"
 
 namespace layerkit::conv {
 namespace {
 
-constexpr Index kRunFloats = 4096;
-constexpr Index kBoxOutputs = 1024, kGradientBoxOutputs = 512;
-constexpr Index kBlockOutputs = 96, kDepthwiseChannels = 64;
-// The kernel gradient's rows in one block: enough to repay the packing of the output's gradient.
-constexpr Index kGradientRows = 384;
-
-// What the lanes of a vector hold.
-enum class Lanes {
-  kOutputs,  // Output channels; an input is broadcast to all.
-  kInputs,   // Input channels, where outputs are too few; the lanes are summed at the end.
-  kGroups,   // Groups of one channel each: a depthwise convolution.
-};
-
-double cost_per_output(const Channels& channels, Index taps, Lanes lanes) {
-  constexpr double kLaneSum = 10, kLoadBound = 1.15;
-  if (lanes == Lanes::kGroups) return kLoadBound * taps * ceil_div(channels.groups, kLanes);
-  if (lanes == Lanes::kInputs) {
-    return channels.groups * channels.outputs *
-           (kLoadBound * taps * ceil_div(channels.inputs, kLanes) + kLaneSum);
-  }
-  const Index vectors = ceil_div(channels.outputs, kLanes);
-  return channels.groups * taps * channels.inputs * (vectors == 1 ? kLoadBound : vectors);
-}
-
-Lanes choose_lanes(const Channels& channels, Index taps) {
-  if (channels.inputs == 1 && channels.outputs == 1 && channels.groups > 1) return Lanes::kGroups;
-  const auto cost = [&](Lanes lanes) { return cost_per_output(channels, taps, lanes); };
-  return cost(Lanes::kInputs) < cost(Lanes::kOutputs) ? Lanes::kInputs : Lanes::kOutputs;
-}
-
-// How blocks of channels map to the product's terms (tap and input channel) and columns.
-struct Layout {
-  Layout(const Channels& channels, Index taps, Index most_inputs)
-      : channels(channels), lanes(choose_lanes(channels, taps)) {
-    if (lanes == Lanes::kGroups) {
-      const Channels merged{1, 1, channels.groups, 0, 0, 1};
-      blocks = cut_channels(merged, 1, kDepthwiseChannels);
-      for (Block& block : blocks) block.inputs = block.outputs;
-    } else {
-      blocks = cut_channels(channels, most_inputs, kBlockOutputs);
-    }
-    for (const Block& block : blocks) {
-      pitch = std::max(pitch, block.inputs.size());
-      most_terms = std::max(most_terms, terms_per_tap(block));
-      most_columns = std::max(most_columns, columns(block));
-    }
-    if (is_lanewise()) pitch = round_up(pitch, kLanes);
-    // Rows a multiple of 1 KiB apart would crowd into a few sets of the cache.
-    if (pitch % 256 == 0) pitch += 16;
-  }
-
-  bool is_lanewise() const { return lanes != Lanes::kOutputs; }
-  Index inputs_per_term() const { return lanes == Lanes::kOutputs ? 1 : kLanes; }
-  Index outputs_per_column() const { return lanes == Lanes::kInputs ? 1 : kLanes; }
-
-  Index terms_per_tap(const Block& block) const {
-    return lanes == Lanes::kGroups ? 1 : ceil_div(block.inputs.size(), inputs_per_term());
-  }
-  Index columns(const Block& block) const {
-    return ceil_div(block.outputs.size(), outputs_per_column());
-  }
-
-  // Calls body(columns, offset of their input in a voxel) for each panel.
-  template <typename Body>
-  void for_each_panel(const Block& block, const Body& body) const {
-    const bool own_inputs = lanes == Lanes::kGroups;
-    const Index total = columns(block), panels = own_inputs ? total : panel_count(total);
-    for (Index panel = 0; panel < panels; ++panel) {
-      body(part_of(total, panels, panel), own_inputs ? panel * kLanes : 0);
-    }
-  }
-
-  // Lists each term's offset in the copy of a box.
-  Index list_terms(const Stage& stage, const Block& block, Index* offsets) const {
-    const Index terms = terms_per_tap(block), step = inputs_per_term();
-    Index count = 0;
-    stage.for_each_tap([&](Index offset, Index) {
-      for (Index term = 0; term < terms; ++term) offsets[count++] = offset + term * step;
-    });
-    return count;
-  }
-
-  // Calls body(offset in the panels, WeightLanes) for every term and column. A panel has
-  // `panel_rows` rows of vectors.
-  template <typename Body>
-  void for_each_weight(const Stage& stage, const Block& block, Index panel_rows,
-                       const Body& body) const {
-    const Index terms = terms_per_tap(block);
-    Index first_term = 0;
-    stage.for_each_tap([&](Index, Index tap) {
-      for_each_panel(block, [&](Range panel, Index) {
-        Index at = (panel.first * panel_rows + first_term * panel.size()) * kLanes;
-        for (Index term = 0; term < terms; ++term) {
-          for (Index column = panel.first; column < panel.end; ++column, at += kLanes) {
-            const Index input = term * inputs_per_term(), output = column * outputs_per_column();
-            const Index offset = tap + block.weight_offset + input * channels.input_pitch;
-            if (lanes == Lanes::kInputs) {
-              body(at, WeightLanes{offset + output * channels.output_pitch, channels.input_pitch,
-                                   block.inputs.size() - input});
-            } else {
-              const Index apart = lanes == Lanes::kGroups ? 1 : channels.output_pitch;
-              body(at, WeightLanes{offset + output * apart, apart, block.outputs.size() - output});
-            }
-          }
-        }
-      });
-      first_term += terms;
-    });
-  }
-
-  void multiply_into(const Product& product, Index vectors, float* sums, bool add) const {
-    is_lanewise() ? conv::multiply_into<true>(product, vectors, sums, add)
-                  : conv::multiply_into<false>(product, vectors, sums, add);
-  }
-
-  Channels channels;
-  Lanes lanes;
-  std::vector<Block> blocks;
-  Index pitch = 0, most_terms = 0, most_columns = 0;
-};
-
-// The steps of `product` in run `index` of `runs`.
-Product run_of(Product product, Index vectors, Index runs, Index index) {
-  const Range run = part_of(product.step_count, runs, index);
-  product.steps += run.first;
-  product.step_count = run.size();
-  product.b += run.first * vectors * kLanes;
-  return product;
-}
+constexpr Index kRunTerms = 2048 / kLanes, kBoxOutputs = 1024;
+// Weights that serve so few boxes are packed where they are used, and never leave the cache.
+constexpr Index kFewBoxes = 3;
 
 // Where the last run of a panel goes. It adds the bias, and any `earlier` runs.
 struct Target {
@@ -153,7 +24,7 @@ struct Target {
 };
 
 template <int kVectors, Lanes kLanesHold>
-void multiply_to_output(const Product& product, const Target to) {
+void multiply_to(const Product& product, const Target to) {
   multiply<kVectors, kLanesHold != Lanes::kOutputs>(
       product, [to](Index row, Index v, Vec sum) LAYERKIT_INLINE_LAMBDA {
         if (to.earlier) sum += load(to.earlier + (row * kVectors + v) * kLanes);
@@ -166,38 +37,51 @@ void multiply_to_output(const Product& product, const Target to) {
       });
 }
 
-void multiply_panel(const Layout& layout, const Product& product, Index vectors, float* sums,
-                    Target to) {
-  const Index runs =
-      std::max<Index>(ceil_div(product.step_count * vectors * kLanes, kRunFloats), 1);
-  for (Index run = 0; run + 1 < runs; ++run) {
-    layout.multiply_into(run_of(product, vectors, runs, run), vectors, sums, run > 0);
-    to.earlier = sums;
-  }
-  const Product last = run_of(product, vectors, runs, runs - 1);
-  if (layout.lanes == Lanes::kGroups) return multiply_to_output<1, Lanes::kGroups>(last, to);
+void multiply_to(Lanes lanes, const Product& product, Index vectors, const Target& to) {
+  if (lanes == Lanes::kGroups) return multiply_to<1, Lanes::kGroups>(product, to);
   as_constant<1, kMostPanelVectors>(vectors, [&](auto width) {
-    layout.is_lanewise() ? multiply_to_output<width, Lanes::kInputs>(last, to)
-                         : multiply_to_output<width, Lanes::kOutputs>(last, to);
+    lanes == Lanes::kInputs ? multiply_to<width, Lanes::kInputs>(product, to)
+                            : multiply_to<width, Lanes::kOutputs>(product, to);
   });
 }
 
-void pack_output_gradient(const Layout& layout, const float* dy, const Index* voxels, Index count,
-                          Index channels, Index vectors, float* panel) {
-  const bool is_splat = layout.lanes == Lanes::kInputs;
-  for (Index voxel = 0; voxel < count; ++voxel) {
-    const float* from = dy + voxels[voxel];
-    for (Index v = 0; v < vectors; ++v, panel += kLanes) {
-      store(panel, is_splat ? splat(from[v]) : load(from + v * kLanes, channels - v * kLanes));
-    }
+// A phase's terms, which are the same for every block. One without taps still writes the bias.
+struct Terms {
+  Terms(const Phase& phase, const DirectLayout& layout, const Boxes& boxes, Index first)
+      : stage(phase, boxes.extents(), layout.pitch),
+        offsets(phase.taps() * layout.most_terms),
+        first(first),
+        runs(std::max<Index>(ceil_div(offsets.size(), kRunTerms), 1)) {
+    layout.list_terms(stage, layout.blocks[0], offsets.data());
   }
-}
+
+  Range run(Index index) const { return part_of(offsets.size(), runs, index); }
+
+  // The rows of a box for which a run reads more than the padding before and behind the volume.
+  // On two planes, that is two thirds of the work.
+  Range rows_reached(const Box& box, Range run) const {
+    const Line& depth = stage.phase().lines[1];
+    const Index plane = box[2].size() * box[3].size(), per_tap = offsets.size() / depth.taps;
+    if (box[0].size() != 1) return {0, box[0].size() * box[1].size() * plane};
+    const Index nearest = run.first / per_tap * depth.dilation,
+                farthest = (run.end - 1) / per_tap * depth.dilation;
+    const Range planes = inside(depth.origin + box[1].first * depth.stride + farthest, depth.stride,
+                                box[1].size(), depth.input_size + farthest - nearest);
+    return {planes.first * plane, planes.end * plane};
+  }
+
+  Stage stage;
+  std::vector<Index> offsets;
+  // Its place among the terms of all phases.
+  Index first;
+  Index runs;
+};
 
 }  // namespace
 
 double direct_cost(const Channels& channels, const Phase& phase) {
   // Packing a vector of weights costs about as much as so many outputs.
-  constexpr double kPacking = 12;
+  constexpr double kPacking = 30;
   const Index taps = phase.taps();
   return (phase.outputs() + kPacking) *
          cost_per_output(channels, taps, choose_lanes(channels, taps));
@@ -207,114 +91,94 @@ void direct_correlate(const Workers& workers, const Operands& operands,
                       const std::vector<Phase>& phases) {
   Index most_taps = 0;
   for (const Phase& phase : phases) most_taps = std::max(most_taps, phase.taps());
-  const Layout layout(operands.channels, most_taps, operands.channels.inputs);
-  const Index blocks = layout.blocks.size(), phase_count = phases.size();
+  const DirectLayout layout(operands.channels, most_taps, operands.channels.inputs);
+  const Index blocks = layout.blocks.size(), term_floats = layout.most_columns * kLanes;
   const Boxes boxes(phases, layout.pitch, kBoxOutputs, ceil_div(4 * workers.count(), blocks));
+  const Index tasks = boxes.count() * blocks, threads = workers.count(tasks);
 
-  // Every block has the same terms. `firsts` says where each phase's begin.
-  std::vector<Stage> stages;
-  std::vector<Index> terms, firsts{0};
-  Index stage_size = 0;
+  std::vector<Terms> phase_terms;
+  Index all_terms = 0, stage_size = 0;
   for (const Phase& phase : phases) {
-    const Stage& stage = stages.emplace_back(phase, boxes.extents(), layout.pitch);
-    stage_size = std::max(stage_size, stage.size());
-    terms.resize(firsts.back() + phase.taps() * layout.most_terms);
-    layout.list_terms(stage, layout.blocks[0], terms.data() + firsts.back());
-    firsts.push_back(terms.size());
+    const Terms& terms = phase_terms.emplace_back(phase, layout, boxes, all_terms);
+    all_terms += terms.offsets.size();
+    stage_size = std::max(stage_size, terms.stage.size());
   }
-
-  const Index term_floats = layout.most_columns * kLanes;
-  const Scratch packed(terms.size() * term_floats, blocks);
-  workers.parallel_for(blocks * phase_count, [&](Index task, Index) {
-    const Index block = task / phase_count, phase = task % phase_count;
-    float* panels = packed.part(block) + firsts[phase] * term_floats;
-    layout.for_each_weight(
-        stages[phase], layout.blocks[block], firsts[phase + 1] - firsts[phase],
-        [&](Index at, WeightLanes lanes) { store(panels + at, lanes.read(operands.weights)); });
-  });
   std::vector<float> bias(operands.bias,
                           operands.bias + operands.channels.groups * operands.channels.outputs);
   bias.resize(bias.size() + kLanes);
 
-  const Index tasks = boxes.count() * blocks, threads = workers.count(tasks);
+  const bool packs_locally = boxes.count() <= kFewBoxes;
+  const Scratch packed((packs_locally ? kRunTerms : all_terms) * term_floats,
+                       packs_locally ? threads : blocks);
+  const auto pack = [&](const Terms& terms, const Block& block, Range run, float* panels) {
+    layout.for_each_weight(terms.stage, block, run, run.size(), [&](Index at, WeightLanes lanes) {
+      store(panels + at, lanes.read(operands.weights));
+    });
+  };
+  const auto shared_panels = [&](const Terms& terms, Index block, Range run) {
+    return packed.part(block) + (terms.first + run.first) * term_floats;
+  };
+  workers.parallel_for(packs_locally ? 0 : blocks * phases.size(), [&](Index task, Index) {
+    const Terms& terms = phase_terms[task / blocks];
+    for (Index index = 0; index < terms.runs; ++index) {
+      const Range run = terms.run(index);
+      pack(terms, layout.blocks[task % blocks], run, shared_panels(terms, task % blocks, run));
+    }
+  });
+
   const Index most_rows = volume(boxes.extents()) + kRowSlack;
-  const Scratch copies(stage_size + kLanes, threads);
-  const Scratch sums(most_rows * kMostPanelVectors * kLanes, threads);
+  const Scratch copies(stage_size + kLanes, threads), sums(most_rows * term_floats, threads);
   const Scratch<Index> input_rows(most_rows, threads), output_rows(most_rows, threads);
+  const Lookaheads lookaheads(threads);
   workers.parallel_for(tasks, [&](Index task, Index worker) {
     const Block& block = layout.blocks[task % blocks];
     Index *inputs = input_rows.part(worker), *outputs = output_rows.part(worker);
-    for (Index phase = 0; phase < phase_count; ++phase) {
-      const Box box = boxes.box(task / blocks, phases[phase]);
-      const Index rows = stages[phase].list_inputs(box, inputs);
-      const Index steps = firsts[phase + 1] - firsts[phase];
-      stages[phase].list_outputs(box, outputs);
+    for (const Terms& terms : phase_terms) {
+      const Box box = boxes.box(task / blocks, terms.stage.phase());
+      const Index rows = terms.stage.list_inputs(box, inputs);
+      terms.stage.list_outputs(box, outputs);
       pad_rows(inputs, rows);
       pad_rows(outputs, rows);
-      stages[phase].fill(copies.part(worker), operands.input, box, block.inputs);
-      const float* panels = packed.part(task % blocks) + firsts[phase] * term_floats;
-      layout.for_each_panel(block, [&](Range panel, Index input) {
-        const Index channel = block.outputs.first + panel.first * layout.outputs_per_column();
-        multiply_panel(layout,
-                       {copies.part(worker) + input, inputs, rows, terms.data() + firsts[phase],
-                        steps, panels + panel.first * steps * kLanes},
-                       panel.size(), sums.part(worker),
-                       {operands.output + channel, outputs, &bias[channel],
-                        block.outputs.end - channel, nullptr});
-      });
-    }
-  });
-}
-
-void direct_kernel_grad(const Workers& workers, const Operands& operands, const Phase& phase) {
-  const Index taps = phase.taps();
-  const Layout layout(operands.channels, taps, round_up(ceil_div(kGradientRows, taps), 16));
-  const Index blocks = layout.blocks.size();
-  const Boxes boxes({phase}, layout.pitch, kGradientBoxOutputs, 1);
-  const Stage stage(phase, boxes.extents(), layout.pitch);
-  const Slices slices(operands, phase, blocks,
-                      std::min(boxes.count(), phase.outputs() / kGradientBoxOutputs));
-
-  const Index tasks = slices.count * blocks, threads = workers.count(tasks);
-  const Index panel_rows = taps * layout.most_terms + kRowSlack;
-  const Index most_voxels = volume(boxes.extents());
-  const Scratch copies(stage.size() + kLanes, threads);
-  const Scratch packed(most_voxels * kMostPanelVectors * kLanes, threads);
-  const Scratch sums(panel_rows * layout.most_columns * kLanes, threads);
-  const Scratch<Index> term_rows(panel_rows, threads);
-  const Scratch<Index> input_steps(most_voxels, threads), output_steps(most_voxels, threads);
-  workers.parallel_for(tasks, [&](Index task, Index worker) {
-    const Block& block = layout.blocks[task % blocks];
-    const Index slice = task / blocks;
-    const Range own = part_of(boxes.count(), slices.count, slice);
-    Index *terms = term_rows.part(worker), *inputs = input_steps.part(worker);
-    const Index rows = layout.list_terms(stage, block, terms);
-    pad_rows(terms, rows);
-    for (Index index = own.first; index < own.end; ++index) {
-      const Box box = boxes.box(index, phase);
-      const Index voxels = stage.list_inputs(box, inputs);
-      stage.list_outputs(box, output_steps.part(worker));
-      stage.fill(copies.part(worker), operands.input, box, block.inputs);
-      layout.for_each_panel(block, [&](Range panel, Index input) {
-        const Index channel = block.outputs.first + panel.first * layout.outputs_per_column();
-        pack_output_gradient(layout, operands.output + channel, output_steps.part(worker), voxels,
-                             block.outputs.end - channel, panel.size(), packed.part(worker));
-        const Product product{copies.part(worker) + input, terms, rows, inputs, voxels,
-                              packed.part(worker)};
-        // Here each step reads a cache line of inputs too, so a run is half as long.
-        const Index runs = ceil_div(2 * voxels * panel.size() * kLanes, kRunFloats);
-        for (Index run = 0; run < runs; ++run) {
-          layout.multiply_into(run_of(product, panel.size(), runs, run), panel.size(),
-                               sums.part(worker) + panel.first * panel_rows * kLanes,
-                               index > own.first || run > 0);
+      terms.stage.fill(copies.part(worker), operands.input, box, block.inputs);
+      for (Index index = 0; index < terms.runs; ++index) {
+        const Range run = terms.run(index);
+        const bool is_last = index + 1 == terms.runs;
+        float* panels =
+            packs_locally ? packed.part(worker) : shared_panels(terms, task % blocks, run);
+        const Range reached = index > 0 && !is_last ? terms.rows_reached(box, run) : Range{0, rows};
+        Lookahead lookahead = lookaheads.empty(worker);
+        if (packs_locally) {
+          pack(terms, block, run, panels);
+          if (!is_last)
+            layout.fetch_weights(terms.stage, block, terms.run(index + 1), operands.weights,
+                                 lookahead);
+          lookahead.spread_over(ceil_div(reached.size() * layout.columns(block), 2 * tile_rows(2)));
         }
-      });
+        layout.for_each_panel(block, [&](Range panel, Index input) {
+          const Product product{copies.part(worker) + input,
+                                inputs,
+                                rows,
+                                terms.offsets.data() + run.first,
+                                run.size(),
+                                panels + panel.first * run.size() * kLanes,
+                                packs_locally ? &lookahead : nullptr};
+          float* panel_sums = sums.part(worker) + panel.first * most_rows * kLanes;
+          if (!is_last) {
+            Product part = product;
+            const Index skipped = reached.first / tile_rows(panel.size()) * tile_rows(panel.size());
+            part.rows += skipped;
+            part.row_count = reached.end - skipped;
+            return layout.multiply_into(part, panel.size(),
+                                        panel_sums + skipped * panel.size() * kLanes, index > 0);
+          }
+          const Index channel = block.outputs.first + panel.first * layout.outputs_per_column();
+          multiply_to(layout.lanes, product, panel.size(),
+                      {operands.output + channel, outputs, &bias[channel],
+                       block.outputs.end - channel, index > 0 ? panel_sums : nullptr});
+        });
+      }
     }
-    layout.for_each_weight(stage, block, panel_rows, [&](Index at, WeightLanes lanes) {
-      lanes.write(slices.weights(slice), load(sums.part(worker) + at));
-    });
   });
-  slices.add_up(workers);
 }
 
 }  // namespace layerkit::conv

@@ -11,6 +11,7 @@
 // general registers.
 #pragma once
 
+#include "conv/lookahead.h"
 #include "geometry.h"
 #include "simd.h"
 
@@ -41,6 +42,7 @@ struct Product {
   const Index* steps;
   Index step_count;
   const float* b;
+  Lookahead* lookahead = nullptr;
 };
 
 // finish(row, vector, sum) takes each sum, those of the repeated rows too. With kLanewise an entry
@@ -49,6 +51,7 @@ template <int kVectors, bool kLanewise, typename Finish>
 __attribute__((noinline)) void multiply(const Product product, const Finish finish) {
   constexpr int kRows = tile_rows(kVectors);
   for (Index first = 0; first < product.row_count; first += kRows) {
+    if (product.lookahead) product.lookahead->fetch_some();
     const float* a[kRows];
     Vec sums[kRows][kVectors];
     unrolled<kRows>([&](auto row) LAYERKIT_INLINE_LAMBDA {

@@ -1,0 +1,110 @@
+// The matrices of Winograd's minimal filtering (Lavin and Gray 2016), derived at compile time.
+//
+// Along one axis, n inputs d and r taps g give n - r + 1 outputs with n multiplications:
+//
+//   y = Aᵀ ((G g) ⊙ (Bᵀ d))
+//
+// A and G evaluate polynomials at n points, the last at infinity. B holds Lagrange's numerators.
+#pragma once
+
+#include <array>
+
+#include "simd.h"
+
+namespace layerkit::conv {
+
+// The textbook's 0, ±1, ±2 round about four times worse than points whose powers stay near one.
+constexpr double finite_point(int points, int index) {
+  constexpr double kOfSix[] = {0, 0.625, -0.625, 1.5, -1.5}, kOfFewer[] = {0, 1, -1, 0.5};
+  return points == 6 ? kOfSix[index] : kOfFewer[index];
+}
+
+// A: the powers of each point.
+template <int kPoints, int kLength>
+struct Powers {
+  static constexpr int kRows = kPoints, kColumns = kLength;
+  static constexpr double at(int point, int power) {
+    if (point == kPoints - 1) return power == kLength - 1;
+    double value = 1;
+    while (power-- > 0) value *= finite_point(kPoints, point);
+    return value;
+  }
+};
+
+// G: the powers, over Lagrange's denominators.
+template <int kPoints, int kTaps>
+struct ScaledPowers : Powers<kPoints, kTaps> {
+  static constexpr double at(int point, int power) {
+    double value = Powers<kPoints, kTaps>::at(point, power);
+    for (int other = 0; other < kPoints - 1 && point < kPoints - 1; ++other) {
+      if (other != point) value /= finite_point(kPoints, point) - finite_point(kPoints, other);
+    }
+    return value;
+  }
+};
+
+// Bᵀ: the coefficients of the product of (x - p) over the other finite points p.
+template <int kPoints>
+struct Numerators {
+  static constexpr int kRows = kPoints, kColumns = kPoints;
+  static constexpr double at(int point, int power) {
+    std::array<double, kPoints> product{1};
+    for (int other = 0; other < kPoints - 1; ++other) {
+      if (other == point) continue;
+      for (int k = kPoints - 1; k >= 0; --k) {
+        product[k] = (k > 0 ? product[k - 1] : 0) - finite_point(kPoints, other) * product[k];
+      }
+    }
+    return product[power];
+  }
+};
+
+template <typename Matrix>
+struct Transposed {
+  static constexpr int kRows = Matrix::kColumns, kColumns = Matrix::kRows;
+  static constexpr double at(int row, int column) { return Matrix::at(column, row); }
+};
+
+// The term that a row's sum starts from: one that needs no multiplication, if there is one.
+template <typename Matrix>
+constexpr int first_term(int row) {
+  int first = 0;
+  for (int column = 0; column < Matrix::kColumns; ++column) {
+    if (Matrix::at(row, column) == 1) return column;
+    if (Matrix::at(row, column) != 0) first = column;
+  }
+  return first;
+}
+
+template <typename Matrix, int kRow>
+LAYERKIT_INLINE Vec row_times(const Vec* values) {
+  constexpr int kFirst = first_term<Matrix>(kRow);
+  constexpr float kFirstFactor = Matrix::at(kRow, kFirst);
+  Vec sum = values[kFirst] * kFirstFactor;
+  unrolled<Matrix::kColumns>([&](auto column) LAYERKIT_INLINE_LAMBDA {
+    constexpr float kFactor = Matrix::at(kRow, column);
+    if constexpr (kFactor != 0 && column != kFirst) sum += values[column] * kFactor;
+  });
+  return sum;
+}
+
+// Computes Down · tile · Acrossᵀ. get(row, column) reads the tile, and put(row, column, value)
+// takes the result. The first goes row by row, and the second column by column.
+template <typename Down, typename Across, typename Get, typename Put>
+LAYERKIT_INLINE void transform_tile(const Get& get, const Put& put) {
+  Vec halfway[Across::kRows][Down::kColumns];
+  unrolled<Down::kColumns>([&](auto row) LAYERKIT_INLINE_LAMBDA {
+    Vec values[Across::kColumns];
+    unrolled<Across::kColumns>([&](auto k) LAYERKIT_INLINE_LAMBDA { values[k] = get(row, k); });
+    unrolled<Across::kRows>([&](auto column) LAYERKIT_INLINE_LAMBDA {
+      halfway[column][row] = row_times<Across, column>(values);
+    });
+  });
+  unrolled<Across::kRows>([&](auto column) LAYERKIT_INLINE_LAMBDA {
+    unrolled<Down::kRows>([&](auto row) LAYERKIT_INLINE_LAMBDA {
+      put(row, column, row_times<Down, row>(halfway[column]));
+    });
+  });
+}
+
+}  // namespace layerkit::conv
