@@ -7,4 +7,15 @@ from layerkit.relevance.modules import LRP
 
 __version__ = "0.1.0"
 
-__all__ = ["GRU", "LRP", "LSTM", "NTM", "RNN", "AvgPool3D", "BatchNorm", "Conv3D", "ConvTranspose3D", "MaxPool3D"]
+__all__ = [
+    "GRU",
+    "LRP",
+    "LSTM",
+    "NTM",
+    "RNN",
+    "AvgPool3D",
+    "BatchNorm",
+    "Conv3D",
+    "ConvTranspose3D",
+    "MaxPool3D",
+]

@@ -20,6 +20,13 @@ using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 
 LAYERKIT_INLINE Doubles widen(Vec value) { return __builtin_convertvector(value, Doubles); }
 
+// Reads an entry, and starts to fetch the one that a later block will want: the hardware stops at
+// the end of each page.
+LAYERKIT_INLINE Vec stream(const float* entry, Index lanes, Index pitch) {
+  prefetch(entry, kBlockRows * pitch);
+  return load(entry, lanes);
+}
+
 // One vector of columns over a few rows.
 struct Block {
   Index first, pitch, rows, lanes;
@@ -146,7 +153,8 @@ void moments(const Call& call) {
       call.workers, call.inputs[0], optional_mask(call, 1),
       [=](const Block& block) LAYERKIT_INLINE_LAMBDA {
         const Vec count = block.count(), inverse = count > 0 ? 1 / count : Vec{};
-        const Vec mean = block.sum([=](Index at, Index n) { return load(x + at, n); }) * inverse;
+        const Vec mean =
+            block.sum([&](Index at, Index n) { return stream(x + at, n, block.pitch); }) * inverse;
         const Vec squares = block.sum([=](Index at, Index n) {
           const Vec deviation = load(x + at, n) - mean;
           return deviation * deviation;
@@ -169,10 +177,11 @@ void gradient_sums(const Call& call) {
       call.workers, call.inputs[0], optional_mask(call, 3),
       [&](const Block& block) LAYERKIT_INLINE_LAMBDA {
         const Vec mean = load(&means[block.column]);
-        const auto gradient = [=](Index at, Index n) { return load(dy + at, n); };
-        const Vec weighted = block.sum(
-            [=](Index at, Index n) { return gradient(at, n) * (load(x + at, n) - mean); });
-        return Sums<Doubles>{widen(block.sum(gradient)), widen(weighted)};
+        const Vec weighted = block.sum([&](Index at, Index n) LAYERKIT_INLINE_LAMBDA {
+          return stream(dy + at, n, block.pitch) * (stream(x + at, n, block.pitch) - mean);
+        });
+        const Vec plain = block.sum([=](Index at, Index n) { return load(dy + at, n); });
+        return Sums<Doubles>{widen(plain), widen(weighted)};
       },
       [&](Index column, const Sums<double>& total) {
         call.results[0].as()[column] = total.plain;
@@ -186,7 +195,8 @@ void column_sums(const Call& call) {
   reduce_columns<Sums>(
       call.workers, call.inputs[0], nullptr,
       [=](const Block& block) LAYERKIT_INLINE_LAMBDA {
-        const Vec sum = block.sum([=](Index at, Index n) { return load(x + at, n); });
+        const Vec sum =
+            block.sum([&](Index at, Index n) { return stream(x + at, n, block.pitch); });
         return Sums<Doubles>{widen(sum), {}};
       },
       [&](Index column, const Sums<double>& total) { call.results[0].as()[column] = total.plain; });

@@ -1,9 +1,8 @@
-// Max pooling and its gradient, with channels in the lanes.
+// Max pooling, with channels in the lanes.
 //
-// Both are bound by memory, so a task takes whole rows, in order, and writes each once. The forward
-// pass goes window, channels, taps, with the best value and its tap in registers. The gradient goes
-// by rows of the input, and fetches what the windows over each row give it: overlapping windows
-// then need no locks, and are summed in a fixed order.
+// It is bound by memory, so a task takes whole rows of windows, in order, and fetches the next
+// row's inputs as it goes. The loops go window, channels, taps, with the best values and their taps
+// in registers.
 #include "geometry.h"
 #include "simd.h"
 
@@ -34,7 +33,7 @@ Range taps_inside(const WindowAxis& axis, Index output) {
 // The part of one window that lies inside the input.
 struct Window {
   const float* first;
-  Index first_tap;
+  Index first_tap, next_row;
   std::array<Index, 3> counts, pitches, tap_pitches;
 };
 
@@ -56,7 +55,9 @@ LAYERKIT_INLINE void pool_window(const Window& window, Index channel, Index last
                                                    h * window.tap_pitches[1]);
       for (Index w = 0; w < window.counts[2]; ++w, tap += 1) {
         unrolled<kVectors>([&](auto v) LAYERKIT_INLINE_LAMBDA {
-          const Vec value = load(x + w * window.pitches[2] + v * kLanes, lanes(v));
+          const float* voxel = x + w * window.pitches[2] + v * kLanes;
+          if (v * kLanes % 16 == 0) prefetch(voxel, window.next_row);
+          const Vec value = load(voxel, lanes(v));
           // A tie keeps the earlier tap, and so does a NaN that is already there.
           const IntVec keep = (value <= best[v]) | (best[v] != best[v]);
           best[v] = keep < 0 ? best[v] : value;
@@ -86,6 +87,7 @@ void max_pool(const Call& call) {
       const Range ws = taps_inside(width, ow);
       const Window window{source + width.input(ow, ws.first) * channels,
                           (ds.first * height.window + hs.first) * width.window + ws.first,
+                          height.stride * x_row,
                           {ds.size(), hs.size(), ws.size()},
                           {depth.dilation * height.size * x_row, height.dilation * x_row,
                            width.dilation * channels},
@@ -94,65 +96,17 @@ void max_pool(const Call& call) {
       for (Index channel = 0; channel < channels; channel += kVectorsAtOnce * kLanes) {
         const Index count = std::min(channels - channel, kVectorsAtOnce * kLanes);
         as_constant<1, kVectorsAtOnce>(ceil_div(count, kLanes), [&](auto vectors) {
-          pool_window<vectors>(window, channel, count - (vectors - 1) * kLanes, y.as() + at,
-                               call.results[1].as() + at);
+          float *maxima = y.as() + at, *winners = call.results[1].as() + at;
+          // The second form is the same, without a test for each load.
+          count % kLanes ? pool_window<vectors>(window, channel, count % kLanes, maxima, winners)
+                         : pool_window<vectors>(window, channel, kLanes, maxima, winners);
         });
       }
     }
   });
 }
 
-// Calls body(output, tap) for each window that holds `input`.
-template <typename Body>
-void for_each_window_over(const WindowAxis& axis, Index input, const Body& body) {
-  const Index last = std::min((input + axis.low) / axis.stride, axis.output_size - 1);
-  for (Index output = last; output >= 0; --output) {
-    const Index distance = input - axis.input(output, 0);
-    if (distance >= axis.window * axis.dilation) break;
-    if (distance % axis.dilation == 0) body(output, distance / axis.dilation);
-  }
-}
-
-// Adds to one row of dx what one row of windows gives it through the taps from `first_tap` on.
-void add_row(WindowAxis width, Index channels, Index first_tap, const float* dy,
-             const float* winners, float* dx) {
-  for (Index ow = 0; ow < width.output_size; ++ow, dy += channels, winners += channels) {
-    const Range taps = taps_inside(width, ow);
-    for (Index tap = taps.first; tap < taps.end; ++tap) {
-      float* voxel = dx + width.input(ow, tap) * channels;
-      const IntVec number = IntVec{} + static_cast<int32_t>(first_tap + tap);
-      for (Index channel = 0; channel < channels; channel += kLanes) {
-        const Index lanes = channels - channel;
-        const IntVec won = IntVec(load(winners + channel, lanes)) == number;
-        const Vec share = Vec(IntVec(load(dy + channel, lanes)) & won);
-        store(voxel + channel, load(voxel + channel, lanes) + share, lanes);
-      }
-    }
-  }
-}
-
-// dy, winners -> dx
-void add_at_winners(const Call& call) {
-  const Tensor &dy = call.inputs[0], &winners = call.inputs[1], &dx = call.results[0];
-  const Geometry axes = read_geometry(call, dx, dy);
-  const WindowAxis &depth = axes[0], &height = axes[1], &width = axes[2];
-  const Index channels = dx.shape[4], dx_row = width.size * channels;
-  for_each_row(call.workers, dx, dx_row, [&](Index row, Index sample, Index d, Index h) {
-    float* target = dx.as() + row * dx_row;
-    std::fill_n(target, dx_row, 0.0f);
-    for_each_window_over(depth, d, [&](Index od, Index td) {
-      for_each_window_over(height, h, [&](Index oh, Index th) {
-        const Index window_row = (sample * depth.output_size + od) * height.output_size + oh;
-        const Index at = window_row * width.output_size * channels;
-        add_row(width, channels, (td * height.window + th) * width.window, dy.as() + at,
-                winners.as() + at, target);
-      });
-    });
-  });
-}
-
 LAYERKIT_KERNEL(max_pool);
-LAYERKIT_KERNEL(add_at_winners);
 
 }  // namespace
 }  // namespace layerkit

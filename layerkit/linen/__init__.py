@@ -5,4 +5,15 @@ from layerkit.linen.norm import BatchNorm
 from layerkit.linen.recurrent import GRU, LSTM, NTM, RNN
 from layerkit.linen.relevance import LRP
 
-__all__ = ["GRU", "LRP", "LSTM", "NTM", "RNN", "AvgPool3D", "BatchNorm", "Conv3D", "ConvTranspose3D", "MaxPool3D"]
+__all__ = [
+    "GRU",
+    "LRP",
+    "LSTM",
+    "NTM",
+    "RNN",
+    "AvgPool3D",
+    "BatchNorm",
+    "Conv3D",
+    "ConvTranspose3D",
+    "MaxPool3D",
+]

@@ -66,6 +66,11 @@ def normalize(
     return affine(spec, x, mean, gain(spec, var, scale), bias, mask)
 
 
+def train(spec: NormSpec, x: Array, scale: Array, bias: Array) -> tuple[Array, Array, Array]:
+    mean, var = moments(spec, x, None)
+    return normalize(spec, x, mean, var, scale, bias, None), mean, var
+
+
 def affine(
     spec: NormSpec, x: Array, mean: Array, gain: Array, bias: Array, mask: Array | None
 ) -> Array:
@@ -86,3 +91,10 @@ def gradient_sums(
     """`Σ dy` and `Σ dy·(x − mean)`, over the visible entries."""
     dy = visible(dy.astype(mean.dtype), mask)
     return dy.sum(spec.axes), (dy * centred(spec, x, mean, mask)).sum(spec.axes)
+
+
+def input_gradient(
+    spec: NormSpec, dy: Array, x: Array, mean: Array, gain: Array, slope: Array, offset: Array
+) -> Array:
+    through_statistics = centred(spec, x, mean, None) * spec.spread(slope) + spec.spread(offset)
+    return (dy * spec.spread(gain) + through_statistics).astype(x.dtype)

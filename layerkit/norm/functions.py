@@ -108,8 +108,12 @@ def train(
     """`batch_norm_train`, which also tells how many entries the statistics stand for."""
     spec, x, scale, bias = _check(op, x, scale, bias, reduction_axes, epsilon, implementation)
     mask = None if mask is None else _check_mask(op, mask, x)
+    entries = jnp.asarray(definition.count(spec, x, mask))
+    if mask is None and axis_name is None:
+        y, mean, var = gradient.train(spec, x, scale, bias)
+        return y, Statistics(mean, var, entries)
     mean, var = gradient.moments(spec, x, mask)
-    statistics = Statistics(mean, var, jnp.asarray(definition.count(spec, x, mask)))
+    statistics = Statistics(mean, var, entries)
     if axis_name is not None:
         statistics = _across_shards(op, statistics, axis_name)
     y = gradient.normalize(spec, x, statistics.mean, statistics.var, scale, bias, mask)

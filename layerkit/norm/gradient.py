@@ -1,12 +1,8 @@
 """Gradient rules of normalisation.
 
-Training chains the two rules. With `r = (var + ε)^−½` and `d = x − mean`, their sum is the
-gradient of Ioffe and Szegedy (2015):
-
-    dx = scale·r·(dy − mean(dy) − d·r²·mean(dy·d))
-
-Both are written in differentiable operations, so that this gradient has a gradient too. Keeping
-them apart leaves room between them for the sum over devices.
+`train` is `moments` followed by `normalize`, with one rule that passes over the data less often.
+The two also stand apart, for masks, for a sum over devices between them, and for inference.
+Every backward function is itself differentiable.
 """
 
 import functools
@@ -55,17 +51,52 @@ def _normalize(spec: NormSpec, *inputs: Any) -> Array:
 
 def _normalize_backward(spec: NormSpec, inputs: Any, dy: Array) -> Any:
     x, mean, var, scale, _, mask = inputs
+    zero = jnp.zeros_like(mean)
+    dx = definition.affine(spec, dy, zero, definition.gain(spec, var, scale), zero, mask)
+    return dx, *_feature_gradients(spec, dy, x, mean, var, scale, mask), None
+
+
+def _feature_gradients(
+    spec: NormSpec, dy: Array, x: Array, mean: Array, var: Array, scale: Array, mask: Array | None
+) -> tuple[Array, Array, Array, Array]:
+    """`dmean`, `dvar`, `dscale` and `dbias` of `normalize`."""
     sums = definition.gradient_sums, native.gradient_sums
-    total, product = dispatch.run(spec.backend, *sums, spec, dy, x, mean, mask)
-    inverse_deviation = jax.lax.rsqrt(var + spec.epsilon)
-    gain, zero = scale * inverse_deviation, jnp.zeros_like(mean)
-    dx = definition.affine(spec, dy, zero, gain, zero, mask)
-    dvar = -0.5 * product * gain * inverse_deviation**2
-    return dx, -total * gain, dvar, product * inverse_deviation, total, None
+    s, p = dispatch.run(spec.backend, *sums, spec, dy, x, mean, mask)
+    r = jax.lax.rsqrt(var + spec.epsilon)
+    return -s * scale * r, -0.5 * p * scale * r**3, p * r, s
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _train(spec: NormSpec, x: Array, scale: Array, bias: Array) -> tuple[Array, Array, Array]:
+    """The gradient of Ioffe and Szegedy (2015), plus what arrives at the mean and variance.
+
+    With d = x − mean, and g and r as in `normalize`:
+
+        dx = g·(dy − mean(dy) − d·r²·mean(dy·d)) + (dmean + 2·dvar·d) / count
+    """
+    mean, var = dispatch.run(spec.backend, definition.moments, native.moments, spec, x, None)
+    return definition.normalize(spec, x, mean, var, scale, bias, None), mean, var
+
+
+def _train_forward(spec: NormSpec, x: Array, scale: Array, bias: Array) -> Any:
+    y, mean, var = train(spec, x, scale, bias)
+    return (y, mean, var), (x, mean, var, scale)
+
+
+def _train_backward(spec: NormSpec, saved: Any, cotangents: Any) -> tuple[Array, Array, Array]:
+    (x, mean, var, scale), (dy, dmean, dvar) = saved, cotangents
+    via_mean, via_var, dscale, dbias = _feature_gradients(spec, dy, *saved, None)
+    count = jnp.maximum(definition.count(spec, x, None), 1)
+    slope, offset = 2 * (dvar + via_var) / count, (dmean + via_mean) / count
+    terms = dy, x, mean, definition.gain(spec, var, scale), slope, offset
+    dx = dispatch.run(spec.backend, definition.input_gradient, native.input_gradient, spec, *terms)
+    return dx, dscale, dbias
 
 
 moments = differentiable(_moments, definition.moments)
 normalize = differentiable(_normalize, definition.normalize)
+train = differentiable(_train, definition.train)
 
 _moments.defvjp(_moments_forward, _moments_backward)
 _normalize.defvjp(lambda spec, *inputs: (normalize(spec, *inputs), inputs), _normalize_backward)
+_train.defvjp(_train_forward, _train_backward)

@@ -1,6 +1,7 @@
-"""The reductions of normalisation as calls of the C++ kernels in `csrc/norm`.
+"""Normalisation as calls of the C++ kernels in `csrc/norm`.
 
-The elementwise steps between them are left to XLA, which fuses them with their neighbours.
+The forward pass's last step, the scale and shift, is left to XLA. It fuses that with the activation
+after it, which saves a pass and an array.
 """
 
 import math
@@ -9,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from layerkit._core.native import Library
+from layerkit.norm import definition
 from layerkit.norm.definition import NormSpec
 
 Array = jax.Array
@@ -22,6 +24,21 @@ def gradient_sums(
     library: Library, spec: NormSpec, dy: Array, x: Array, mean: Array, mask: Array | None
 ) -> list[Array]:
     return _reduce(library, spec, "gradient_sums", [dy, x], [mean], mask)
+
+
+def input_gradient(library: Library, spec: NormSpec, dy: Array, x: Array, *terms: Array) -> Array:
+    if spec.axes != tuple(range(len(spec.axes))):
+        # Moving the axes there and back would cost more than this whole step.
+        return definition.input_gradient(spec, dy, x, *terms)
+    shape = (math.prod(x.shape[: len(spec.axes)]), terms[0].size)
+    (dx,) = library.call(
+        "norm_input_gradient",
+        [jax.ShapeDtypeStruct(shape, jnp.float32)],
+        dy.reshape(shape),
+        x.reshape(shape),
+        *terms,
+    )
+    return dx.reshape(x.shape)
 
 
 def _reduce(
