@@ -17,7 +17,7 @@ from layerkit._core import dispatch, native
 
 
 def all_rows() -> list[Row]:
-    names = [each.name for each in pkgutil.iter_modules(benchmarks.__path__)]
+    names = [each.name for each in pkgutil.iter_modules(benchmarks.__path__)][::-1]
     modules = [importlib.import_module(f"benchmarks.{n}") for n in names if n.startswith("bench_")]
     return [row for module in modules for row in module.ROWS]
 

@@ -43,7 +43,7 @@ class Timing:
 
     @property
     def ratio(self) -> float:
-        return min(self.peers.values()) / self.ours
+        return min(self.peers.values(), default=np.nan) / self.ours
 
 
 def jitted(function: Callable[..., Any], *args: Any) -> Contender:
@@ -65,7 +65,7 @@ def measure(row: Row, *, without: tuple[str, ...] = ()) -> Timing:
     our_time, times = np.inf, dict.fromkeys(peers, np.inf)
     for _ in range(ROUNDS):
         our_time = min(our_time, _turn(ours))
-        limit = HOPELESS * min(times.values())
+        limit = HOPELESS * min(times.values(), default=0)
         for name, peer in peers.items():
             if times[name] <= limit:
                 times[name] = min(times[name], _turn(peer))
