@@ -21,14 +21,19 @@ add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=fast -fno-math-errno)
 include_directories(csrc)
 
 find_package(Threads REQUIRED)
-find_package(Python REQUIRED COMPONENTS Interpreter)
-execute_process(
-  COMMAND ${Python_EXECUTABLE} -c "import jaxlib; print(jaxlib.__path__[0], end='')"
-  OUTPUT_VARIABLE JAXLIB_DIR COMMAND_ERROR_IS_FATAL ANY)
 
-# XLA's headers are slow to compile and need no vector instructions, so they are compiled once.
-add_library(handlers OBJECT csrc/handlers.cc)
-target_include_directories(handlers SYSTEM PRIVATE ${JAXLIB_DIR}/include)
+option(LAYERKIT_REPLAY "Build tests/replay, which needs no XLA, in place of the libraries" OFF)
+if(LAYERKIT_REPLAY)
+  add_library(entry OBJECT tests/replay/replay.cc)
+else()
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c "import jaxlib; print(jaxlib.__path__[0], end='')"
+    OUTPUT_VARIABLE JAXLIB_DIR COMMAND_ERROR_IS_FATAL ANY)
+  # XLA's headers are slow to compile and need no vector instructions, so they are compiled once.
+  add_library(entry OBJECT csrc/handlers.cc)
+  target_include_directories(entry SYSTEM PRIVATE ${JAXLIB_DIR}/include)
+endif()
 
 file(GLOB KERNEL_SOURCES CONFIGURE_DEPENDS csrc/*/*.cc)
 
@@ -36,20 +41,23 @@ file(GLOB KERNEL_SOURCES CONFIGURE_DEPENDS csrc/*/*.cc)
 # between them.
 function(add_kernels instruction_set)
   set(target kernels_${instruction_set})
-  add_library(${target} MODULE ${KERNEL_SOURCES})
+  if(LAYERKIT_REPLAY)
+    add_executable(${target} ${KERNEL_SOURCES})
+  else()
+    add_library(${target} MODULE ${KERNEL_SOURCES})
+    set_target_properties(${target} PROPERTIES PREFIX "" SUFFIX ".so")
+    install(TARGETS ${target} LIBRARY DESTINATION layerkit/_kernels)
+  endif()
   target_compile_options(${target} PRIVATE ${ARGN})
-  target_link_libraries(${target} PRIVATE handlers Threads::Threads)
-  set_target_properties(${target} PROPERTIES PREFIX "" SUFFIX ".so")
-  install(TARGETS ${target} LIBRARY DESTINATION layerkit/_kernels)
+  target_link_libraries(${target} PRIVATE entry Threads::Threads)
 endfunction()
 
-option(LAYERKIT_EMULATE_AVX512 "Build the baseline with AVX-512's tiles, to test their logic" OFF)
-if(LAYERKIT_EMULATE_AVX512)
-  add_kernels(baseline -DLAYERKIT_EMULATE_AVX512)
-else()
-  add_kernels(baseline)
-endif()
+add_kernels(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernels(avx2 -mavx2 -mfma)
   add_kernels(avx512 -mavx2 -mfma -mavx512f -mavx512vl -mavx512dq -mavx512bw)
+endif()
+if(LAYERKIT_REPLAY)
+  # AVX-512's vector width and tiles, on any CPU.
+  add_kernels(wide -DLAYERKIT_EMULATE_AVX512)
 endif()

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstring>
 #include <map>
 #include <mutex>
 #include <new>
@@ -27,6 +28,10 @@ class BlockCache {
   }
 
   Block take(size_t bytes) {
+#if defined(__SANITIZE_ADDRESS__)
+    // Exact and never reused, so that a step outside is seen. What is read unwritten is NaN.
+    return {bytes, std::memset(::operator new(bytes, kAlignment), 0xff, bytes)};
+#endif
     // Few distinct sizes, so that blocks suit later calls.
     size_t rounded = kSmallestBytes;
     while (rounded < bytes) rounded *= 2;
@@ -45,7 +50,7 @@ class BlockCache {
 
   void give_back(Block block) {
     const std::lock_guard<std::mutex> lock(mutex_);
-    if (idle_bytes_ + block.bytes > kMostIdleBytes) {
+    if (idle_bytes_ + block.bytes >= kMostIdleBytes) {
       ::operator delete(block.data, kAlignment);
     } else {
       idle_.emplace(block.bytes, block.data);
@@ -54,7 +59,12 @@ class BlockCache {
   }
 
  private:
-  static constexpr size_t kSmallestBytes = 4096, kMostIdleBytes = size_t{256} << 20;
+#if defined(__SANITIZE_ADDRESS__)
+  static constexpr size_t kMostIdleBytes = 0;
+#else
+  static constexpr size_t kMostIdleBytes = size_t{256} << 20;
+#endif
+  static constexpr size_t kSmallestBytes = 4096;
   static constexpr std::align_val_t kAlignment{kCacheLineBytes};
 
   std::mutex mutex_;

@@ -19,6 +19,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.typing import DTypeLike
 
 from layerkit._core import autodiff, native
+from layerkit._core.arguments import accumulator_type
 
 Implementation = Literal["xla", "native"] | None
 
@@ -86,13 +87,15 @@ def run(
     kernel: Callable[..., Any],
     spec: Any,
     *args: Any,
+    on_cpu: Callable[..., Any] | None = None,
 ) -> Any:
     """Computes `definition(spec, *args)`, as `kernel(library, spec, *args)` where that serves.
 
-    `args` and the results are pytrees of arrays. The kernel sees half types as float32, and its
+    `on_cpu` is a form of the definition for a CPU on which the kernel does not serve. `args` and
+    the results are pytrees of arrays. Both faster forms see half types as float32, and their
     results are cast to the definition's types. The call is differentiable, through the definition.
     """
-    if backend.implementation == "xla":
+    if backend.implementation == "xla" and on_cpu is None:
         return definition(spec, *args)
     leaves, tree = jax.tree.flatten(autodiff.vary_together(args))
 
@@ -101,18 +104,22 @@ def run(
 
     jaxpr, results = jax.make_jaxpr(flat_definition, return_shape=True)(*leaves)
 
-    def flat_kernel(library: native.Library, *leaves: jax.Array) -> list[jax.Array]:
-        widened = [
-            leaf.astype(jnp.float32) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
-            for leaf in leaves
-        ]
-        outputs = jax.tree.leaves(kernel(library, spec, *jax.tree.unflatten(tree, widened)))
+    def cpu_form(library: native.Library | None, *leaves: jax.Array) -> list[jax.Array]:
+        form = on_cpu if library is None else functools.partial(kernel, library)
+        if form is None:
+            return core.jaxpr_as_fun(jaxpr)(*leaves)
+        outputs = jax.tree.leaves(form(spec, *jax.tree.unflatten(tree, map(_widen, leaves))))
         return [
             output.astype(aval.dtype) for output, aval in zip(outputs, jaxpr.out_avals, strict=True)
         ]
 
-    outputs = kernel_p.bind(*leaves, definition=jaxpr, kernel=flat_kernel, backend=backend)
+    outputs = kernel_p.bind(*leaves, definition=jaxpr, cpu_form=cpu_form, backend=backend)
     return jax.tree.unflatten(jax.tree.structure(results), outputs)
+
+
+def _widen(array: jax.Array) -> jax.Array:
+    is_float = jnp.issubdtype(array.dtype, jnp.floating)
+    return array.astype(accumulator_type(array.dtype)) if is_float else array
 
 
 kernel_p = core.Primitive("layerkit_kernel")
@@ -130,14 +137,12 @@ def _jvp(primals: Any, tangents: Any, *, definition: Any, **_: Any) -> Any:
     return autodiff.jvp_skipping_zeros(core.jaxpr_as_fun(definition), primals, tangents)
 
 
-def _batch(
-    args: Any, axes: Any, *, definition: Any, kernel: Callable[..., Any], backend: Backend
-) -> Any:
-    def mapped_kernel(library: native.Library, *args: jax.Array) -> list[jax.Array]:
-        return jax.vmap(functools.partial(kernel, library), tuple(axes))(*args)
+def _batch(args: Any, axes: Any, *, definition: Any, cpu_form: Any, backend: Backend) -> Any:
+    def mapped_form(library: native.Library | None, *args: jax.Array) -> list[jax.Array]:
+        return jax.vmap(functools.partial(cpu_form, library), tuple(axes))(*args)
 
     mapped = jax.make_jaxpr(jax.vmap(core.jaxpr_as_fun(definition), tuple(axes)))(*args)
-    outputs = kernel_p.bind(*args, definition=mapped, kernel=mapped_kernel, backend=backend)
+    outputs = kernel_p.bind(*args, definition=mapped, cpu_form=mapped_form, backend=backend)
     return outputs, [0] * len(outputs)
 
 
@@ -147,17 +152,15 @@ def _lower_definition(ctx: Any, *args: Any, definition: Any, backend: Backend, *
     return mlir.lower_fun(core.jaxpr_as_fun(definition))(ctx, *args)
 
 
-def _lower_for_cpu(
-    ctx: Any, *args: Any, definition: Any, kernel: Callable[..., Any], backend: Backend
-) -> Any:
-    if backend.implementation == "native" or _suits_kernels(ctx.module_context):
+def _lower_for_cpu(ctx: Any, *args: Any, cpu_form: Any, backend: Backend, **_: Any) -> Any:
+    library = None
+    by_default = backend.implementation is None and _suits_kernels(ctx.module_context)
+    if by_default or backend.implementation == "native":
         try:
             library = native.load(backend.instruction_set)
         except native.UnavailableError as error:
             _warn_once(str(error))
-        else:
-            return mlir.lower_fun(functools.partial(kernel, library))(ctx, *args)
-    return _lower_definition(ctx, *args, definition=definition, backend=backend)
+    return mlir.lower_fun(functools.partial(cpu_form, library))(ctx, *args)
 
 
 def _suits_kernels(module: Any) -> bool:

@@ -23,6 +23,11 @@ class ConvSpec:
     precision: Any
     backend: Backend
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether each output must be the plain sum of its own terms."""
+        return lax.Precision.HIGHEST in (self.precision or ())
+
 
 def conv(spec: ConvSpec, x: jax.Array, kernel: jax.Array, bias: jax.Array | None) -> jax.Array:
     y = lax.conv_general_dilated(
@@ -35,7 +40,7 @@ def conv(spec: ConvSpec, x: jax.Array, kernel: jax.Array, bias: jax.Array | None
         feature_group_count=spec.groups,
         precision=spec.precision,
     )
-    return _add_bias(y, bias)
+    return add_bias(y, bias)
 
 
 def transpose(spec: ConvSpec, y: jax.Array, kernel: jax.Array, bias: jax.Array | None) -> jax.Array:
@@ -50,7 +55,7 @@ def transpose(spec: ConvSpec, y: jax.Array, kernel: jax.Array, bias: jax.Array |
         feature_group_count=spec.groups,
         precision=spec.precision,
     )
-    return _add_bias(x, bias)
+    return add_bias(x, bias)
 
 
 def kernel_grad(spec: ConvSpec, x: jax.Array, dy: jax.Array) -> jax.Array:
@@ -78,5 +83,5 @@ def swap_channels(kernel: jax.Array, groups: int) -> jax.Array:
     return grouped.swapaxes(-1, -3).reshape(*window, columns // groups, groups * rows)
 
 
-def _add_bias(y: jax.Array, bias: jax.Array | None) -> jax.Array:
+def add_bias(y: jax.Array, bias: jax.Array | None) -> jax.Array:
     return y if bias is None else y + bias.reshape(1, 1, 1, 1, -1)

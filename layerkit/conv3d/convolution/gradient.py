@@ -18,7 +18,7 @@ import jax.numpy as jnp
 
 from layerkit._core import dispatch
 from layerkit._core.autodiff import differentiable
-from layerkit.conv3d.convolution import definition, native
+from layerkit.conv3d.convolution import definition, native, xla_cpu
 from layerkit.conv3d.convolution.definition import ConvSpec
 
 Array = jax.Array
@@ -27,7 +27,9 @@ Array = jax.Array
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _conv(spec: ConvSpec, x: Array, kernel: Array, bias: Array | None) -> Array:
     """y = conv(x, k) + b;  dx = transpose(dy, k),  dk = kernel_grad(x, dy),  db = Σ dy."""
-    return dispatch.run(spec.backend, definition.conv, native.conv, spec, x, kernel, bias)
+    return dispatch.run(
+        spec.backend, definition.conv, native.conv, spec, x, kernel, bias, on_cpu=xla_cpu.conv
+    )
 
 
 def _conv_backward(spec: ConvSpec, inputs: Any, dy: Array) -> Any:
@@ -38,7 +40,16 @@ def _conv_backward(spec: ConvSpec, inputs: Any, dy: Array) -> Any:
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _transpose(spec: ConvSpec, y: Array, kernel: Array, bias: Array | None) -> Array:
     """x = transpose(y, k) + b;  dy = conv(dx, k),  dk = kernel_grad(dx, y),  db = Σ dx."""
-    return dispatch.run(spec.backend, definition.transpose, native.transpose, spec, y, kernel, bias)
+    return dispatch.run(
+        spec.backend,
+        definition.transpose,
+        native.transpose,
+        spec,
+        y,
+        kernel,
+        bias,
+        on_cpu=xla_cpu.transpose,
+    )
 
 
 def _transpose_backward(spec: ConvSpec, inputs: Any, dx: Array) -> Any:
@@ -49,7 +60,15 @@ def _transpose_backward(spec: ConvSpec, inputs: Any, dx: Array) -> Any:
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _kernel_grad(spec: ConvSpec, x: Array, y: Array) -> Array:
     """k = kernel_grad(x, y);  dx = transpose(y, dk),  dy = conv(x, dk)."""
-    return dispatch.run(spec.backend, definition.kernel_grad, native.kernel_grad, spec, x, y)
+    return dispatch.run(
+        spec.backend,
+        definition.kernel_grad,
+        native.kernel_grad,
+        spec,
+        x,
+        y,
+        on_cpu=xla_cpu.kernel_grad,
+    )
 
 
 def _kernel_grad_backward(spec: ConvSpec, inputs: Any, dk: Array) -> Any:

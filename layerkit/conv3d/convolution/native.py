@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from layerkit._core.native import Library
 from layerkit.conv3d.convolution.definition import ConvSpec
@@ -46,11 +45,10 @@ def _call(
     *inputs: jax.Array,
     sample_inputs: int = 0,
 ) -> jax.Array:
-    direct_only = lax.Precision.HIGHEST in (spec.precision or ())
     return library.call(
         name,
         [jax.ShapeDtypeStruct(shape, jnp.float32)],
         *inputs,
-        options=(*spec.geometry.options, spec.groups, direct_only),
+        options=(*spec.geometry.options, spec.groups, spec.is_exact),
         sample_inputs=sample_inputs,
     )[0]

@@ -1,0 +1,64 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
+
+# Prints the instruction sets that this CPU runs, the best first.
+SETS = $(BIN)/python -c 'from layerkit._core import native; print(*native.instruction_sets())'
+REPLAY = cmake -S . -DLAYERKIT_REPLAY=ON
+JOBS = $(shell getconf _NPROCESSORS_ONLN)
+
+.PHONY: demo test lint bench sanitize aarch64
+
+demo: $(VENV)/.has-demo
+	$(BIN)/python examples/brain_mri.py $(ARGS)
+
+test: $(VENV)/.has-test
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 $(ARGS)
+
+lint: $(VENV)/.has-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(shell find csrc tests -name '*.cc' -o -name '*.h')
+
+bench: $(VENV)/.has-test
+	$(BIN)/python -m benchmarks $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.scaling)
+
+sanitize: build/calls
+	$(REPLAY) -B build/sanitize \
+		-DCMAKE_CXX_FLAGS='-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all'
+	set -e; for set in $$($(SETS)) wide; do \
+		cmake --build build/sanitize --parallel $(JOBS) --target kernels_$$set; \
+		build/sanitize/kernels_$$set build/calls; \
+	done
+
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+aarch64: build/calls
+	$(REPLAY) -B build/aarch64 -DCMAKE_BUILD_TYPE=Release -DCMAKE_EXE_LINKER_FLAGS=-static \
+		-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+	cmake --build build/aarch64 --parallel $(JOBS) --target kernels_baseline
+	qemu-aarch64 build/aarch64/kernels_baseline build/calls
+
+# The kernel calls of the tests, random geometries among them, with results that the tests checked.
+build/calls: $(VENV)/.has-test
+	rm -rf $@ $@.new
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 -p tests.replay.record \
+		--record-to=$@.new -k "$$($(SETS) | cut -d' ' -f1)" tests/conv3d tests/norm tests/recurrent
+	mv $@.new $@
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# Each marker stands for layerkit, with its kernels freshly built, and one of its extras.
+$(VENV)/.has-demo: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/pip install --editable '.[demo]'
+	touch $@
+
+$(VENV)/.has-test: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/pip install --editable '.[test,lint]'
+	@# Zennit asks for torchvision, which it barely uses and which fails beside PyTorch's CPU build.
+	$(BIN)/pip install --no-deps zennit==0.5.1
+	touch $@ $(VENV)/.has-demo

@@ -1,0 +1,38 @@
+"""Runs native kernels in parallel branches, and prints a digest of each distinct result."""
+
+import hashlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from layerkit.conv3d import conv3d, conv_transpose3d, max_pool3d
+from layerkit.norm import batch_norm_train
+
+
+def branch(x, kernel, bias):
+    y, pullback = jax.vjp(conv3d, x, kernel, bias)
+    up, up_pullback = jax.vjp(lambda *args: conv_transpose3d(*args, strides=2), x, kernel)
+    pooled, pool_pullback = jax.vjp(lambda x: max_pool3d(x, 3, strides=2), up)
+    return y, pullback(y), up_pullback(up), pool_pullback(pooled), batch_norm_train(up)[1:]
+
+
+@jax.jit
+def branches(x, kernels, biases):
+    # XLA resumes on its own pool after a stock convolution. This one is exact on any thread count.
+    identity = jnp.eye(x.shape[-1])[None, None, None]
+    x = conv3d(x, identity, implementation="xla")
+    return [branch(x, kernel, bias) for kernel, bias in zip(kernels, biases, strict=True)]
+
+
+if __name__ == "__main__":
+    rng = np.random.default_rng(0)
+    shapes = (1, 14, 16, 17, 24), (4, 3, 3, 3, 24, 24), (4, 24)
+    inputs = [rng.standard_normal(shape, np.float32) for shape in shapes]
+    results = (jax.tree.leaves(branches(*inputs)) for _ in range(4))
+    print(
+        *{
+            hashlib.sha256(b"".join(map(np.ndarray.tobytes, map(np.asarray, r)))).hexdigest()
+            for r in results
+        }
+    )

@@ -1,0 +1,108 @@
+// Runs the calls that record.py saved, without XLA, and compares the results.
+//
+// Every array is an allocation of its exact size, so that a sanitizer sees any step outside it.
+#include <cmath>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <iostream>
+#include <string>
+
+#include "kernel.h"
+
+namespace layerkit {
+namespace {
+
+// Relative to a result's largest entry. Another vector width may choose another algorithm.
+constexpr double kTolerance = 1e-4;
+
+struct Array {
+  char kind;
+  std::vector<Index> shape;
+  std::vector<char> bytes;
+
+  Tensor tensor() { return {bytes.data(), shape}; }
+};
+
+std::vector<Index> read_numbers(std::istream& in) {
+  size_t count;
+  in >> count;
+  std::vector<Index> numbers(count);
+  for (Index& number : numbers) in >> number;
+  return numbers;
+}
+
+std::vector<Array> read_types(std::istream& in) {
+  size_t count, entry_bytes;
+  in >> count;
+  std::vector<Array> arrays(count);
+  for (Array& array : arrays) {
+    in >> array.kind >> entry_bytes;
+    array.shape = read_numbers(in);
+    array.bytes.resize(array.tensor().size() * entry_bytes);
+  }
+  return arrays;
+}
+
+bool agree(Array& actual, Array& expected) {
+  if (expected.kind != 'f') return actual.bytes == expected.bytes;
+  const float *ours = actual.tensor().as(), *theirs = expected.tensor().as();
+  const Index size = expected.tensor().size();
+  // Sums that cancel have no scale of their own. The tests' data is of order one.
+  float largest = 0.1f;
+  bool has_nan = false;
+  for (Index at = 0; at < size; ++at) {
+    has_nan |= std::isnan(theirs[at]);
+    if (std::isfinite(theirs[at])) largest = std::max(largest, std::abs(theirs[at]));
+  }
+  for (Index at = 0; at < size; ++at) {
+    // How far a NaN spreads depends on the tile size.
+    if (has_nan && (std::isnan(ours[at]) || std::isnan(theirs[at]))) continue;
+    if (ours[at] != theirs[at] && !(std::abs(ours[at] - theirs[at]) <= kTolerance * largest))
+      return false;
+  }
+  return true;
+}
+
+bool replay(const std::filesystem::path& path, Index threads) {
+  std::ifstream in(path, std::ios::binary);
+  std::string kernel;
+  in >> kernel;
+  const std::vector<Index> options = read_numbers(in);
+  std::vector<Array> inputs = read_types(in), expected = read_types(in), results = expected;
+  in.ignore();
+  for (Array& array : inputs) in.read(array.bytes.data(), array.bytes.size());
+  for (Array& array : expected) in.read(array.bytes.data(), array.bytes.size());
+
+  std::vector<std::thread> helpers;
+  const Workers workers(threads, [&](std::function<void()> task) { helpers.emplace_back(task); });
+  Call call{{}, {}, options, workers};
+  for (Array& array : inputs) call.inputs.push_back(array.tensor());
+  for (Array& array : results) {
+    // An entry that the kernel leaves alone stays NaN.
+    std::fill(array.bytes.begin(), array.bytes.end(), '\xff');
+    call.results.push_back(array.tensor());
+  }
+  const FlushSubnormals flush;
+  kernels().at(kernel)(call);
+  for (std::thread& helper : helpers) helper.join();
+  bool same = true;
+  for (size_t index = 0; index < results.size(); ++index)
+    same &= agree(results[index], expected[index]);
+  return same;
+}
+
+}  // namespace
+}  // namespace layerkit
+
+int main(int count, char** arguments) {
+  if (count != 2) return std::cerr << "usage: replay FOLDER\n", 2;
+  int passed = 0, failed = 0;
+  for (const auto& entry : std::filesystem::directory_iterator(arguments[1])) {
+    const bool same = layerkit::replay(entry.path(), 3);
+    if (!same) std::cout << "differs: " << entry.path().string() << std::endl;
+    ++(same ? passed : failed);
+  }
+  std::cout << arguments[0] << ": " << passed << " calls agree, " << failed << " differ\n";
+  return failed > 0 || passed == 0;
+}
