@@ -28,7 +28,7 @@ bench: $(VENV)/.has-test
 
 sanitize: build/calls
 	$(REPLAY) -B build/sanitize \
-		-DCMAKE_CXX_FLAGS='-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all'
+		-DCMAKE_CXX_FLAGS='-Og -g1 -fsanitize=address,undefined -fno-sanitize-address-use-after-scope -fno-sanitize-recover=all'
 	set -e; for set in $$($(SETS)) wide; do \
 		cmake --build build/sanitize --parallel $(JOBS) --target kernels_$$set; \
 		build/sanitize/kernels_$$set build/calls; \

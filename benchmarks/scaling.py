@@ -49,7 +49,7 @@ def unet_step(who: str, size: str) -> dict[str, float]:
     before = gibibytes("VmRSS")
     pathlib.Path("/proc/self/clear_refs").write_text("5")
     seconds = least_seconds(step, 4.0)
-    return {"seconds": seconds, "peak": gibibytes("VmHWM") - before}
+    return {"seconds": seconds, "step": gibibytes("VmHWM") - before, "process": gibibytes("VmHWM")}
 
 
 def in_new_process(*args: str, **environment: str) -> dict[str, float]:
@@ -67,11 +67,11 @@ def main() -> None:
         one, two = (min(times[name] for times in each) for each in zip(*rounds, strict=True))
         print(f"| {name} | {1e3 * one:.1f} | {1e3 * two:.1f} | {one / two:.2f} |", flush=True)
 
-    print("\n| U-Net step on one volume | ms | ns for each voxel | Peak, GiB |")
-    print("|---|---:|---:|---:|")
+    print("\n| U-Net step on one volume | ms | ns for each voxel | Step, GiB | Process, GiB |")
+    print("|---|---:|---:|---:|---:|")
     for who, size in [("layerkit", 48), *((who, 128) for who in ("layerkit", *FORMATS))]:
-        seconds, peak = in_new_process("unet_step", who, str(size)).values()
-        cells = f"{1e3 * seconds:.0f} | {1e9 * seconds / size**3:.0f} | {peak:.2f}"
+        seconds, step, process = in_new_process("unet_step", who, str(size)).values()
+        cells = f"{1e3 * seconds:.0f} | {1e9 * seconds / size**3:.0f} | {step:.2f} | {process:.2f}"
         print(f"| {who}, {size}³ | {cells} |", flush=True)
 
 

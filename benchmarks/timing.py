@@ -47,7 +47,8 @@ class Timing:
 
 
 def jitted(function: Callable[..., Any], *args: Any) -> Contender:
-    compiled, args = jax.jit(function), jax.device_put(args)
+    args = jax.device_put(args)
+    compiled = jax.jit(function).lower(*args).compile()
     return Contender(lambda: jax.block_until_ready(compiled(*args)))
 
 

@@ -97,8 +97,9 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingR
       results.emplace_back(result(index), mapped_rank);
       ask_for_huge_pages(result(index));
     }
-    const Workers workers(pool.num_threads(),
-                          [&](std::function<void()> task) { pool.Schedule(std::move(task)); });
+    const Workers workers(pool.num_threads(), [&](Index, std::function<void()> task) {
+      pool.Schedule(std::move(task));
+    });
     const FlushSubnormals flush;
     run_mapped(kernel->second, {{}, {}, {options.begin(), options.end()}, workers}, inputs, results,
                sample_inputs);

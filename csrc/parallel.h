@@ -46,7 +46,7 @@ class FlushSubnormals {
 
 class Workers {
  public:
-  using Schedule = std::function<void(std::function<void()>)>;
+  using Schedule = std::function<void(int64_t worker, std::function<void()>)>;
 
   Workers(int64_t count, Schedule schedule)
       : count_(std::max<int64_t>(count, 1)), schedule_(std::move(schedule)) {}
@@ -72,7 +72,7 @@ class Workers {
       }
     };
     for (int64_t worker = 1; worker < count(iterations); ++worker) {
-      schedule_([work, worker] {
+      schedule_(worker, [work, worker] {
         const FlushSubnormals helper_flush;
         work(worker);
       });

@@ -11,8 +11,13 @@
 #include <immintrin.h>
 #endif
 
-#define LAYERKIT_INLINE inline __attribute__((always_inline))
+#if defined(__SANITIZE_ADDRESS__)
+// With a check at every access, the unrolled tiles would take many minutes to compile.
+#define LAYERKIT_INLINE_LAMBDA
+#else
 #define LAYERKIT_INLINE_LAMBDA __attribute__((always_inline))
+#endif
+#define LAYERKIT_INLINE inline LAYERKIT_INLINE_LAMBDA
 
 namespace layerkit {
 

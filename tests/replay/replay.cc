@@ -75,7 +75,8 @@ bool replay(const std::filesystem::path& path, Index threads) {
   for (Array& array : expected) in.read(array.bytes.data(), array.bytes.size());
 
   std::vector<std::thread> helpers;
-  const Workers workers(threads, [&](std::function<void()> task) { helpers.emplace_back(task); });
+  const Workers workers(threads,
+                        [&](Index, std::function<void()> task) { helpers.emplace_back(task); });
   Call call{{}, {}, options, workers};
   for (Array& array : inputs) call.inputs.push_back(array.tensor());
   for (Array& array : results) {
@@ -92,6 +93,28 @@ bool replay(const std::filesystem::path& path, Index threads) {
   return same;
 }
 
+// Whether each convolution of one small volume has a loop with work for so many threads.
+bool feeds_threads(Index threads, bool direct_only) {
+  constexpr Index kSize = 32, kChannels = 32;
+  std::vector<float> x(kSize * kSize * kSize * kChannels), y(x),
+      weights(27 * kChannels * kChannels);
+  const Tensor input{x.data(), {1, kSize, kSize, kSize, kChannels}}, output{y.data(), input.shape};
+  const Tensor kernel{weights.data(), {3, 3, 3, kChannels, kChannels}}, bias{x.data(), {kChannels}};
+  const std::vector<Index> options{3, 1, 1, 1, 3, 1, 1, 1, 3, 1, 1, 1, 1, direct_only};
+  // No helper ever starts, which also shows that the caller needs none.
+  Index highest = 0;
+  const Workers workers(
+      threads, [&](Index worker, std::function<void()>) { highest = std::max(highest, worker); });
+  const auto is_fed = [&](const char* name, const Call& call) {
+    highest = 0;
+    kernels().at(name)(call);
+    return highest + 1 == threads;
+  };
+  const Call forward{{input, kernel, bias}, {output}, options, workers};
+  return is_fed("conv", forward) && is_fed("conv_transpose", forward) &&
+         is_fed("conv_kernel_grad", {{input, output}, {kernel}, options, workers});
+}
+
 }  // namespace
 }  // namespace layerkit
 
@@ -104,5 +127,7 @@ int main(int count, char** arguments) {
     ++(same ? passed : failed);
   }
   std::cout << arguments[0] << ": " << passed << " calls agree, " << failed << " differ\n";
-  return failed > 0 || passed == 0;
+  const bool feeds = layerkit::feeds_threads(64, false) && layerkit::feeds_threads(64, true);
+  std::cout << "One 32³ volume " << (feeds ? "feeds" : "does not feed") << " 64 threads\n";
+  return failed > 0 || passed == 0 || !feeds;
 }
