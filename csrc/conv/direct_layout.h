@@ -135,8 +135,8 @@ struct DirectLayout {
   }
 
   void multiply_into(const Product& product, Index vectors, float* sums, bool add) const {
-    is_lanewise() ? conv::multiply_into<true>(product, vectors, sums, add)
-                  : conv::multiply_into<false>(product, vectors, sums, add);
+    is_lanewise() ? multiply_lanewise_into(product, vectors, sums, add)
+                  : conv::multiply_into(product, vectors, sums, add);
   }
 
   Channels channels;

@@ -81,21 +81,7 @@ __attribute__((noinline)) void multiply(const Product product, const Finish fini
 }
 
 // Writes the product, or adds it, to `sums`: a panel with room for the repeated rows.
-template <bool kLanewise>
-void multiply_into(const Product& product, Index vectors, float* sums, bool add) {
-  as_constant<1, kMostPanelVectors>(vectors, [&](auto width) {
-    const auto at = [sums](Index row, Index v) {
-      return sums + (row * decltype(width)() + v) * kLanes;
-    };
-    if (add) {
-      multiply<width, kLanewise>(product, [at](Index row, Index v, Vec sum) {
-        store(at(row, v), load(at(row, v)) + sum);
-      });
-    } else {
-      multiply<width, kLanewise>(product,
-                                 [at](Index row, Index v, Vec sum) { store(at(row, v), sum); });
-    }
-  });
-}
+void multiply_into(const Product& product, Index vectors, float* sums, bool add);
+void multiply_lanewise_into(const Product& product, Index vectors, float* sums, bool add);
 
 }  // namespace layerkit::conv

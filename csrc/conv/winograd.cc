@@ -126,11 +126,11 @@ void winograd_correlate(const Workers& workers, const Operands& operands, Tiling
         for (Index index = 0; index < bands; ++index) {
           const Band& band = band_lists.part(worker)[index];
           const Index step = band.taps.first * terms_per_tap;
-          multiply_into<false>(
-              {inputs.at_point(point, worker), rows + band.rows.first, band.rows.size(),
-               steps.data() + step, band.taps.size() * terms_per_tap,
-               transformed + point * weight_pitch + step * width, &lookahead},
-              vectors, sums.part(worker) + point * sum_pitch + band.rows.first * width, false);
+          multiply_into({inputs.at_point(point, worker), rows + band.rows.first, band.rows.size(),
+                         steps.data() + step, band.taps.size() * terms_per_tap,
+                         transformed + point * weight_pitch + step * width, &lookahead},
+                        vectors, sums.part(worker) + point * sum_pitch + band.rows.first * width,
+                        false);
         }
       }
       for (Index row = 0; row < bundle.rows(); ++row) {

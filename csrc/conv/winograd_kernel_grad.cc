@@ -79,9 +79,9 @@ void winograd_kernel_grad(const Workers& workers, const Operands& operands, cons
                          next, block.inputs, number, count, worker);
         lookahead.spread_over(scheme.size() * ceil_div(terms, tile_rows(vectors)));
         for (Index point = 0; point < scheme.size(); ++point) {
-          multiply_into<false>({inputs.at_point(point, worker), rows, terms, steps, bundle.rows(),
-                                gradients.part(worker) + point * gradient_pitch, &lookahead},
-                               vectors, panel_sums + point * sum_pitch, index > own.first);
+          multiply_into({inputs.at_point(point, worker), rows, terms, steps, bundle.rows(),
+                         gradients.part(worker) + point * gradient_pitch, &lookahead},
+                        vectors, panel_sums + point * sum_pitch, index > own.first);
         }
         // This panel is complete, and still in the cache.
         for (Index tap = 0; index + 1 == own.end && tap < tiling.stack.taps; ++tap) {

@@ -150,13 +150,15 @@ def slide(
         )
     axes = []
     for index, (length, stride) in enumerate(zip(size, strides, strict=True)):
-        span = extent(window[index], dilation[index])
+        taps, span = window[index], extent(window[index], dilation[index])
         low, high = axis_pads(padding, index, length, span, stride)
         room = low + length + high - span
         if ceil_mode:
             count = max(-(-room // stride), 0) + 1
             if count > 1 and (count - 1) * stride >= low + length:
                 count -= 1
+            # Taps far past the end read nothing, but would cost time and memory.
+            taps -= max(-room, 0) // dilation[index]
         elif room >= 0:
             count = room // stride + 1
         else:
@@ -165,7 +167,7 @@ def slide(
                 f"along {'DHW'[index]} it spans {span}, but the padded input only "
                 f"{low + length + high}. Use a smaller window or more padding. {CHANNELS_LAST}"
             )
-        axes.append(Axis(length, count, window[index], stride, dilation[index], low, high))
+        axes.append(Axis(length, count, taps, stride, dilation[index], low, high))
     return Geometry(tuple(axes))
 
 

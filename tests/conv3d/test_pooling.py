@@ -130,6 +130,14 @@ def test_no_window_starts_in_the_padding(pool):
     assert pool(np.ones((5, 5, 5, 1)), 2, padding=1, ceil_mode=True).shape == (3, 3, 3, 1)
 
 
+@pytest.mark.parametrize(("pool", "reduce"), [(max_pool3d, jnp.max), (avg_pool3d, jnp.mean)])
+def test_window_far_larger_than_the_input(pool, reduce):
+    x, cotangent = normal((3, 4, 5, 2), (1, 1, 1, 2))
+    actual = output_and_gradients(lambda x: pool(x, 10_000, ceil_mode=True), [x], cotangent)
+    expected = output_and_gradients(lambda x: reduce(x, (0, 1, 2), keepdims=True), [x], cotangent)
+    assert_close(actual, expected)
+
+
 def test_average_of_half_type_does_not_overflow():
     y = avg_pool3d(jnp.full((8, 8, 8, 1), 400, jnp.float16), 8)
     assert y.dtype == jnp.float16
