@@ -51,11 +51,17 @@ class Forward : public Layer {
     copy_padded(bias_.data, bias(), size, kGates);
     copy_padded(extras_.data, extras(), size, kExtras);
     const auto pack = [&](Strips to, const float* kernel, Index depth) {
+      // Few rows at a time: a power of two apart, more would evict each other from L1.
+      constexpr Index kRows = 4;
       for_each_rows(team, depth, [&](Range rows, Index) {
-        for (Index strip = 0; strip < kGates * vectors; ++strip) {
-          const Index unit = strip % vectors * kLanes, column = strip / vectors * size + unit;
-          for (Index row = rows.first; row < rows.end; ++row) {
-            store(to.at(row, strip), load(kernel + row * kGates * size + column, size - unit));
+        for (Index first = rows.first; first < rows.end; first += kRows) {
+          for (Index gate = 0, strip = 0; gate < kGates; ++gate) {
+            for (Index unit = 0; unit < size; unit += kLanes, ++strip) {
+              for (Index row = first; row < std::min(first + kRows, rows.end); ++row) {
+                const float* from = kernel + (row * kGates + gate) * size + unit;
+                store(to.at(row, strip), load(from, size - unit));
+              }
+            }
           }
         }
       });

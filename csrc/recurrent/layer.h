@@ -1,9 +1,6 @@
 // What the forward and the backward kernel share: their arguments, and how threads share a step.
 #pragma once
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include "recurrent/agenda.h"
 #include "recurrent/cells.h"
 #include "recurrent/product.h"
@@ -13,10 +10,10 @@
 namespace layerkit::recurrent {
 
 // So many steps make a block: enough for efficient products, few enough to stay in cache.
-constexpr Index kBlockSteps = 256;
+constexpr Index kBlockSteps = 512;
 
 // A task of a product over a block has at most so many rows.
-constexpr Index kTaskRows = 32;
+constexpr Index kTaskRows = 64;
 
 // Inputs start with the flags (*batch, T) and x (*batch, T, F), and end with the four weights.
 // Options are the cell, then `reverse`, `holds` and `all_parts`.
@@ -62,22 +59,9 @@ struct Layer {
   Index block_steps, threads;
 };
 
-// XLA maps large results afresh for every call, and faulting them in page by page can take a
-// quarter of the time. NumPy gives the same advice for its own large arrays.
-inline void prefer_huge_pages([[maybe_unused]] const Tensor& result) {
-#if defined(MADV_HUGEPAGE)
-  constexpr Index kHugePageBytes = 2 << 20;
-  const Index start = reinterpret_cast<Index>(result.data), bytes = result.size() * sizeof(float);
-  if (bytes < kHugePageBytes) return;
-  const Index first = start - start % getpagesize();
-  madvise(reinterpret_cast<void*>(first), start + bytes - first, MADV_HUGEPAGE);
-#endif
-}
-
 // Runs Kernel<Cell>(call) for the call's cell, numbered as in layerkit/recurrent/native.py.
 template <template <typename> class Kernel>
 void run_for_cell(const Call& call) {
-  for (const Tensor& result : call.results) prefer_huge_pages(result);
   const auto run = [&](auto&& kernel) {
     Team::gather(call.workers, kernel.threads, [&](Team& team) { kernel.run(team); });
   };
@@ -114,7 +98,7 @@ inline void copy_padded(float* to, const float* from, Index size, Index gates = 
 // Calls body(rows, member) for parts of `total` rows that are whole register tiles.
 template <typename Body>
 void for_each_rows(Team& team, Index total, const Body& body) {
-  constexpr Index kGrain = 8;
+  constexpr Index kGrain = kTileRows;
   const Index grains = ceil_div(total, kGrain);
   const Index tasks = std::min(grains, round_up(ceil_div(total, kTaskRows), team.size()));
   team.for_each(tasks, [&](Index task, Index member) {
@@ -131,7 +115,7 @@ void for_each_rows(Team& team, Index total, const Body& body) {
 // pays when the kernel is large and there are few sequences for each thread.
 template <typename Steps>
 void share_steps(Team& team, const Layer& layer, Index active, const Steps& steps) {
-  constexpr Index kGrain = 4, kMostRows = 64, kEnoughRows = 16;
+  constexpr Index kGrain = 4, kMostRows = 64, kEnoughRows = 2 * kTileRows;
   // Meeting after a phase takes about as long as reading this many weights.
   constexpr Index kWeightsWorthAThread = 1 << 16;
   const Index weights = layer.weights[1].size(), grains = ceil_div(active, kGrain);

@@ -1,6 +1,6 @@
 // Loop order: blocks of depth, panels of b, tiles of rows, depth within the block. A panel's block
-// stays in L1 while the rows pass over it, and the first tiles prefetch the next panel, because a
-// large hidden kernel comes from L3 at every step.
+// stays near the core while the rows pass over it, and the first tiles prefetch the next panel,
+// because a large hidden kernel comes from L3 at every step.
 //
 // Register tile: 4 rows by 3 vectors with 16 registers, 8 by 3 with AVX-512. Batches tend to be
 // multiples of those heights. Fewer rows get wider panels, to keep enough sums in flight to cover
@@ -11,11 +11,10 @@
 namespace layerkit::recurrent {
 namespace {
 
-constexpr int kTileRows = std::min(kLanes, kRegisters / 4);
 // SSE has no fused multiply-add, and needs registers for the products.
 constexpr int kSums = kRegisters == 32 ? 24 : kLanes == 4 ? 8 : 12;
 constexpr int kWidestPanel = 8;
-constexpr Index kDepthBlock = kLanes == 16 ? 128 : 256;
+constexpr Index kDepthBlock = 256;
 
 constexpr int panel_vectors(int rows) { return std::min(kSums / rows, kWidestPanel); }
 
@@ -89,31 +88,40 @@ __attribute__((noinline)) void multiply_tile(const Tile& tile) {
   });
 }
 
-// Calls body(part) for the fewest parts of at most `most`, as equal as they can be: a small last
-// tile would wait on the latency of its few sums.
-template <typename Body>
-LAYERKIT_INLINE void in_even_parts(Index total, Index most, const Body& body) {
-  if (total == 0) return;
-  const Index parts = ceil_div(total, most), least = total / parts, larger = total % parts;
-  for (Index part = 0, first = 0; part < parts; ++part) {
-    const Index end = first + least + (part < larger);
-    body(Range{first, end});
-    first = end;
+// The fewest parts of at most `most`, as equal as they can be: a small last tile would wait on the
+// latency of its few sums.
+class EvenParts {
+ public:
+  EvenParts(Index total, Index most) : count_(ceil_div(total, most)) {
+    if (count_ > 0) least_ = total / count_, larger_ = total % count_;
   }
-}
+
+  template <typename Body>
+  LAYERKIT_INLINE void for_each(const Body& body) const {
+    for (Index part = 0, first = 0; part < count_; ++part) {
+      const Index end = first + least_ + (part < larger_);
+      body(Range{first, end});
+      first = end;
+    }
+  }
+
+ private:
+  Index count_, least_ = 0, larger_ = 0;
+};
 
 }  // namespace
 
 void multiply(ProductSize size, Matrix a, Strips b, Matrix start, Matrix c) {
   if (size.rows == 0) return;
   const Index widest = panel_vectors(std::min<Index>(size.rows, kTileRows));
+  const EvenParts panels(size.vectors, widest), row_tiles(size.rows, kTileRows);
   // A depth of zero still writes `start`.
   for (Index k = 0; k < std::max<Index>(size.depth, 1); k += kDepthBlock, start = c) {
     const Index depth = std::min(kDepthBlock, size.depth - k);
-    in_even_parts(size.vectors, widest, [&](Range panel) {
+    panels.for_each([&](Range panel) {
       const Strips next = panel.end < size.vectors ? b.from(k, panel.end) : b.from(k + depth, 0);
       Index tiles = 0;
-      in_even_parts(size.rows, kTileRows, [&](Range rows) {
+      row_tiles.for_each([&](Range rows) {
         const Tile tile{depth,
                         {a.row(rows.first) + k, a.pitch},
                         b.from(k, panel.first),
@@ -133,8 +141,8 @@ void multiply(ProductSize size, Matrix a, Strips b, Matrix start, Matrix c) {
 
 void accumulate_transposed(ProductSize size, Strips a, Strips b, Matrix c) {
   constexpr int kWidest = panel_vectors(kTileRows);
-  in_even_parts(size.depth, kDepthBlock, [&](Range depth) {
-    in_even_parts(size.vectors, kWidest, [&](Range panel) {
+  EvenParts(size.depth, kDepthBlock).for_each([&](Range depth) {
+    EvenParts(size.vectors, kWidest).for_each([&](Range panel) {
       for (Index row = 0; row < size.rows; row += kTileRows) {
         const Matrix sums = c.from(row, panel.first);
         const Matrix columns{a.at(depth.first, row / kLanes) + row % kLanes};

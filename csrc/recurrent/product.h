@@ -9,7 +9,8 @@ namespace layerkit::recurrent {
 
 constexpr Index kLineFloats = kCacheLineBytes / sizeof(float);
 
-// The widest panel of the register tile that has the most rows.
+// The main register tile.
+constexpr int kTileRows = std::min(kLanes, kRegisters / 4);
 constexpr Index kPanelVectors = 3;
 
 // A distance of at least `floats` that is an odd number of cache lines, so that things so far apart

@@ -1,6 +1,7 @@
 """The RNN, LSTM and GRU as functions of their parameters."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,10 @@ from layerkit.recurrent.cells import GRUParams, LSTMParams, LSTMState, RNNParams
 from layerkit.recurrent.definition import Cell
 from layerkit.recurrent.schedule import make_schedule
 from layerkit.recurrent.states import laid_out_like, starting_states
+
+# The kernels repack the weights at every call. Fewer steps than this, over the whole batch, do not
+# repay that: a stream that is fed one step at a time.
+_FEWEST_NATIVE_STEPS = 16
 
 
 def lstm(
@@ -207,6 +212,8 @@ _compiled_definition = jax.jit(definition.run, static_argnums=0)
 def _run_gated(
     caller: str, implementation: Implementation, cell: Cell, params: Any, x: Array, *rest: Any
 ) -> tuple[Array, Any, Any]:
+    if implementation is None and math.prod(x.shape[:-1]) < _FEWEST_NATIVE_STEPS:
+        implementation = "xla"
     backend = dispatch.choose_backend(caller, implementation, x.dtype)
     return gradient.recurrence((backend, cell), params, x, *rest)
 
