@@ -41,15 +41,17 @@ def check_step_keeps_state(caller: str, state: Any, result: Any) -> tuple[Any, A
 def laid_out_like(carry: Any, inputs: Any, batch_rank: int) -> Any:
     """Spreads `carry` over the devices as `inputs` are, since a loop must keep its type."""
     carry, inputs = autodiff.vary_together((carry, inputs))
-    shardings = [jax.typeof(leaf).sharding for leaf in jax.tree.leaves(inputs)]
-    split = [sharding for sharding in shardings if any(tuple(sharding.spec)[:batch_rank])]
-    if not split:
+    types = [jax.typeof(leaf) for leaf in jax.tree.leaves(inputs)]
+    model = next((each for each in types if any(tuple(each.sharding.spec)[:batch_rank])), None)
+    if model is None:
         return carry
 
     def split_batch(leaf: Array) -> Array:
+        if leaf.shape[:batch_rank] != model.shape[:batch_rank]:
+            return leaf
         own = tuple(jax.typeof(leaf).sharding.spec)[batch_rank:]
-        spec = jax.P(*tuple(split[0].spec)[:batch_rank], *own)
-        return jax.sharding.reshard(leaf, split[0].update(spec=spec))
+        spec = jax.P(*tuple(model.sharding.spec)[:batch_rank], *own)
+        return jax.sharding.reshard(leaf, model.sharding.update(spec=spec))
 
     return jax.tree.map(split_batch, carry)
 

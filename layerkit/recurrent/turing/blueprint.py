@@ -34,6 +34,8 @@ GROUPS = ("controller", "read_heads", "write_heads")
 # write the same to every row, and the gradient cannot tell the rows apart.
 FIRST_ROW_LOGIT = 10.0
 GATE_BIAS = -3.0
+# A head that sharpens too little blurs while it waits, and fails on longer inputs than it has seen.
+SHARPENING_BIAS = 1.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +79,7 @@ class Blueprint:
         def group(count: int, width: int) -> WeightTree:
             return {
                 "kernel": Weight(flattened(init.kernel), (self.hidden_features, count, width)),
-                "bias": Weight(_closed_gate, (count, width)),
+                "bias": Weight(_head_bias, (count, width)),
                 "initial_logits": Weight(_on_first_row, (count, rows)),
             }
 
@@ -114,8 +116,9 @@ class Blueprint:
         return machine.ntm(params, x, state, initial_state=initial_state, **options)
 
 
-def _closed_gate(key: Array, shape: Any, dtype: Any = None, out_sharding: Any = None) -> Array:
-    return jnp.zeros(shape, dtype).at[:, heads.GATE_COLUMN].set(GATE_BIAS)
+def _head_bias(key: Array, shape: Any, dtype: Any = None, out_sharding: Any = None) -> Array:
+    bias = jnp.zeros(shape, dtype).at[:, heads.GATE_COLUMN].set(GATE_BIAS)
+    return bias.at[:, heads.SHARPENING_COLUMN].set(SHARPENING_BIAS)
 
 
 def _on_first_row(key: Array, shape: Any, dtype: Any = None, out_sharding: Any = None) -> Array:

@@ -14,7 +14,7 @@ CLIP = 20.0  # On everything that the controller tells a head (Collier and Beel 
 NORM_EPSILON = 1e-6  # Under each root of the cosine, so that a zero vector has a gradient.
 LOG_EPSILON = 1e-12  # In sharpening, so that a zero weight has one.
 SCALARS = 3  # Key strength, interpolation gate and sharpening exponent.
-GATE_COLUMN = 1
+GATE_COLUMN, SHARPENING_COLUMN = 1, 2
 
 
 class HeadParams(NamedTuple):
@@ -40,10 +40,10 @@ def addressing_width(columns: int, shift_range: int) -> int:
     return SCALARS + columns + 2 * shift_range + 1
 
 
-def instructions(heads: HeadParams, hidden: Array, part: slice, precision: PrecisionLike) -> Array:
-    """That `part` of each head's `P` numbers, from the controller's output."""
-    raw = jnp.tensordot(hidden, heads.kernel[..., part], 1, precision=precision)
-    return jnp.clip(raw + lax.broadcast_to_rank(heads.bias[..., part], raw.ndim), -CLIP, CLIP)
+def instructions(kernel: Array, bias: Array, hidden: Array, precision: PrecisionLike) -> Array:
+    """Numbers for each head, `(*batch, heads, P)`, from the controller's output."""
+    raw = jnp.tensordot(hidden, kernel, 1, precision=precision)
+    return jnp.clip(raw + lax.broadcast_to_rank(bias, raw.ndim), -CLIP, CLIP)
 
 
 def read(memory: Array, weights: Array, precision: PrecisionLike) -> Array:

@@ -1,5 +1,6 @@
 """The Neural Turing Machine over a sequence."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -156,24 +157,28 @@ def _run(
     schedule: Schedule,
 ) -> tuple[Array, NTMState, NTMState | None]:
     precision = cell.precision
-    width = params.read_heads.kernel.shape[-1]
-    addressing, erase_and_add = slice(width), slice(width, None)
+    reading, writing = params.read_heads, params.write_heads
+    reads, width = reading.bias.shape
+    editing = writing.kernel[..., width:], writing.bias[:, width:]
+    # All heads move alike, so they move as one group: a step is bound by its count of operations.
+    addressing = (
+        jnp.concatenate([reading.kernel, writing.kernel[..., :width]], axis=1),
+        jnp.concatenate([reading.bias, writing.bias[:, :width]]),
+    )
 
+    # Recomputing a step costs no more than storing its many arrays the size of the memory.
+    @functools.partial(jax.checkpoint, prevent_cse=False)
     def step(state: NTMState, x_t: Array) -> tuple[NTMState, Array]:
-        previous = hidden_of(state.controller)
-        edits = heads.instructions(params.write_heads, previous, erase_and_add, precision)
+        edits = heads.instructions(*editing, hidden_of(state.controller), precision)
         memory = heads.write(state.memory, state.write_weights, edits, precision)
         recalled = heads.read(memory, state.read_weights, precision)
         projected = cell.project(params.controller, jnp.concatenate([x_t, recalled], axis=-1))
         controller, _ = cell.step(params.controller, state.controller, projected)
         hidden = hidden_of(controller)
-
-        def move(group: HeadParams, weights: Array) -> Array:
-            controls = heads.instructions(group, hidden, addressing, precision)
-            return heads.address(memory, weights, controls, precision)
-
-        read_weights = move(params.read_heads, state.read_weights)
-        write_weights = move(params.write_heads, state.write_weights)
+        controls = heads.instructions(*addressing, hidden, precision)
+        weights = jnp.concatenate([state.read_weights, state.write_weights], axis=-2)
+        weights = heads.address(memory, weights, controls, precision)
+        read_weights, write_weights = jnp.split(weights, [reads], axis=-2)
         return NTMState(memory, controller, read_weights, write_weights), hidden
 
     held = hidden_of(state.controller)
