@@ -9,52 +9,6 @@ import jax
 import numpy as np
 import torch
 
-from layerkit import recurrent
-from layerkit.recurrent import GRUParams, LSTMParams, LSTMState, RNNParams
-
-GATED = ["lstm", "lstm_peepholes", "gru", "gru_reset_before"]
-CELLS = [*GATED, "rnn"]
-
-
-def layer(cell, implementation=None):
-    """layerkit's function for one of `CELLS`."""
-    if cell == "rnn":
-        return recurrent.rnn
-    if cell.startswith("lstm"):
-        return functools.partial(recurrent.lstm, implementation=implementation)
-    return functools.partial(
-        recurrent.gru, reset_after=cell == "gru", implementation=implementation
-    )
-
-
-def random_inputs(cell, batch, steps, features, size, *, seed=0, bias=True, dtype=np.float32):
-    """Returns `params, x, state, initial_state`."""
-    rng = np.random.default_rng(seed)
-
-    def draw(*shape, scale=1.0):
-        return (scale * rng.standard_normal(shape)).astype(dtype)
-
-    width = {"lst": 4, "gru": 3, "rnn": 1}[cell[:3]] * size
-    fields = [
-        draw(features, width, scale=max(features, 1) ** -0.5),
-        draw(size, width, scale=size**-0.5),
-        draw(width) if bias else None,
-    ]
-    if cell.startswith("lstm"):
-        params = LSTMParams(*fields, draw(3, size) if cell == "lstm_peepholes" else None)
-        states = [LSTMState(draw(*batch, size), draw(*batch, size)) for _ in range(2)]
-    else:
-        params = RNNParams(*fields)
-        if cell != "rnn":
-            params = GRUParams(*fields, draw(width) if bias else None)
-        states = [draw(*batch, size) for _ in range(2)]
-    return params, draw(*batch, steps, features), *states
-
-
-def random_like(tree, seed=1):
-    rng = np.random.default_rng(seed)
-    return jax.tree.map(lambda leaf: rng.standard_normal(leaf.shape).astype(leaf.dtype), tree)
-
 
 def _step(cell, params, state, x):
     """One step of one sequence. `state` is a list that ends with the hidden state."""

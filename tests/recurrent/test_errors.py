@@ -8,12 +8,12 @@ from flax import nnx
 
 import layerkit
 from layerkit.recurrent import generate, gru, lstm, ntm, rnn, temperature_sampler, unroll
-from tests.recurrent import oracle
-from tests.recurrent.test_ntm import random_machine
+from tests.recurrent import samples
+from tests.recurrent.samples import random_machine
 
-PARAMS, X, STATE, _ = oracle.random_inputs("lstm_peepholes", (2,), 5, 3, 4)
-GRU_PARAMS = oracle.random_inputs("gru", (), 1, 3, 4)[0]
-RNN_PARAMS = oracle.random_inputs("rnn", (), 1, 3, 4)[0]
+PARAMS, X, STATE, _ = samples.random_inputs("lstm_peepholes", (2,), 5, 3, 4)
+GRU_PARAMS = samples.random_inputs("gru", (), 1, 3, 4)[0]
+RNN_PARAMS = samples.random_inputs("rnn", (), 1, 3, 4)[0]
 MACHINE = random_machine("dense", 3)
 TOKENS = np.zeros(2, int)
 

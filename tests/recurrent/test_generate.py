@@ -5,7 +5,7 @@ import pytest
 from scipy.special import softmax
 
 from layerkit.recurrent import generate, gru, temperature_sampler
-from tests.recurrent import oracle
+from tests.recurrent import samples
 from tests.support import assert_close
 
 LOGITS = np.array([1.0, -np.inf, 0.0, 2.0], np.float32)
@@ -16,7 +16,7 @@ def constant_logits(state, token):
 
 
 def test_greedy_decoding_matches_a_loop_and_can_be_resumed():
-    params, _, start, _ = oracle.random_inputs("gru", (2,), 1, 6, 6)
+    params, _, start, _ = samples.random_inputs("gru", (2,), 1, 6, 6)
 
     @jax.jit
     def step(state, token):

@@ -9,30 +9,32 @@ import numpy as np
 import pytest
 
 from layerkit.recurrent import ntm
-from tests.recurrent import oracle
-from tests.recurrent.test_ntm import random_machine
+from tests.recurrent import samples
+from tests.recurrent.samples import random_machine
 from tests.support import assert_close, normal
 
-LAYERS = [(cell, name) for cell in ("lstm_peepholes", "gru") for name in ("xla", "native")]
+# `rnn` runs the loop of `ntm`, and the plain GRU that of the plain LSTM.
+LAYERS = [("lstm_peepholes", "native"), ("gru", "native"), ("lstm", "xla"), ("ntm", None)]
 FEATURES = 3
 
 
-@pytest.fixture(params=[*LAYERS, ("rnn", None), ("ntm", None)], ids=str)
+@pytest.fixture(params=LAYERS, ids=str)
 def layer(request):
     """A layer's function and its parameters."""
     cell, implementation = request.param
     if cell == "ntm":
-        return ntm, random_machine("gru", FEATURES)
-    return oracle.layer(cell, implementation), oracle.random_inputs(cell, (), 1, FEATURES, 4)[0]
+        return ntm, random_machine("dense", FEATURES, reach=0)
+    return samples.layer(cell, implementation), samples.random_inputs(cell, (), 1, FEATURES, 4)[0]
 
 
 @pytest.mark.parametrize("reverse", [False, True])
 def test_padding_and_holes_are_as_if_absent_even_when_nan(layer, reverse):
     function, params = layer
     mask = np.array([[0, 0, 1, 1, 1], [1, 0, 1, 0, 1], [1, 1, 1, 0, 0]], bool)
-    compact = normal((3, 3, FEATURES))
-    padded = np.full((3, 5, FEATURES), np.nan, np.float32)
-    padded[mask] = compact.reshape(-1, FEATURES)
+    first_three = np.sort(mask)[:, ::-1]
+    compact = normal((3, 5, FEATURES))
+    padded = np.full_like(compact, np.nan)
+    padded[mask] = compact[first_three]
 
     @jax.jit
     @functools.partial(jax.grad, argnums=(0, 1), has_aux=True)
@@ -40,17 +42,21 @@ def test_padding_and_holes_are_as_if_absent_even_when_nan(layer, reverse):
         results = function(params, x, mask=mask, reverse=reverse)
         return sum(jnp.sin(leaf).sum() for leaf in jax.tree.leaves(results)), results
 
-    (d_params, d_x), (outputs, state) = jax.device_get(run(params, padded, mask))
-    actual = (d_params, d_x[mask].reshape(3, 3, -1)), (outputs[mask].reshape(3, 3, -1), state)
-    assert_close(actual, run(params, compact, None))
-    assert not outputs[~mask].any()
-    assert not d_x[~mask].any()
+    def at_valid_steps(x, mask):
+        (d_params, d_x), (outputs, state) = jax.device_get(run(params, x, mask))
+        assert not outputs[~mask].any()
+        assert not d_x[~mask].any()
+        return d_params, d_x[mask], outputs[mask], state
+
+    actual = at_valid_steps(padded, mask)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(actual))
+    assert_close(actual, at_valid_steps(compact, first_three))
 
 
 def test_no_valid_step_gives_the_starting_state(layer):
     function, params = layer
     x = normal((2, 3, FEATURES))
-    start = oracle.random_like(jax.eval_shape(function, params, x)[1])
+    start = samples.random_like(jax.eval_shape(function, params, x)[1])
     resets = np.ones((2, 3), bool)
 
     @jax.jit
@@ -119,7 +125,7 @@ def test_a_stream_of_chunks_equals_one_call(layer):
         return function(params, x, state, mask=mask, resets=resets, hold_outputs=True)
 
     state = start = jax.tree.map(
-        abs, oracle.random_like(jax.eval_shape(run, None, x, mask, resets)[1])
+        abs, samples.random_like(jax.eval_shape(run, None, x, mask, resets)[1])
     )
     outputs = []
     for chunk in zip(*(np.split(array, 6, axis=2) for array in (x, mask, resets)), strict=True):

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 import layerkit
 from layerkit import linen
 from layerkit.recurrent import LSTMParams, LSTMState, lstm
-from tests.recurrent import oracle
+from tests.recurrent import samples
 from tests.support import assert_close, normal
 
 X = normal((3, 6, 2))
@@ -37,7 +37,7 @@ def parameters(model):
 
 def randomised(name, **options):
     model = build(name, **options)
-    nnx.update(model, jax.tree.map(jnp.asarray, oracle.random_like(parameters(model))))
+    nnx.update(model, jax.tree.map(jnp.asarray, samples.random_like(parameters(model))))
     return model
 
 
@@ -58,7 +58,7 @@ def test_a_deep_bidirectional_stack_matches_pytorch(name):
         values[key] = torch.tensor(np.array(own.get(fields[field], np.zeros(weight.shape))).T)
     theirs.load_state_dict(values)
 
-    start = oracle.random_like(model.initial_state(3))
+    start = samples.random_like(model.initial_state(3))
 
     def as_theirs(state):
         parts = zip(*map(jax.tree.leaves, state), strict=True)

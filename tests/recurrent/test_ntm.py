@@ -7,25 +7,9 @@ import pytest
 from jax.test_util import check_grads
 from scipy.special import expit, softmax
 
-from layerkit.recurrent import DenseParams, HeadParams, NTMParams, NTMState, ntm
-from tests.recurrent import oracle
+from layerkit.recurrent import NTMState, ntm
+from tests.recurrent.samples import COLUMNS, HIDDEN, ROWS, random_machine
 from tests.support import assert_close, normal
-
-HIDDEN, ROWS, COLUMNS = 5, 6, 4
-
-
-def random_machine(controller, features, *, reads=1, writes=1, reach=1, dtype=np.float32):
-    cell = "rnn" if controller == "dense" else controller
-    params = oracle.random_inputs(cell, (), 1, features + reads * COLUMNS, HIDDEN, dtype=dtype)[0]
-    if controller == "dense":
-        params = DenseParams(params.input_kernel, params.bias)
-
-    def heads(count, width):
-        shapes = (HIDDEN, count, width), (count, width), (count, ROWS)
-        return HeadParams(*normal(*shapes, seed=width, dtype=dtype))
-
-    width = 3 + COLUMNS + 2 * reach + 1
-    return NTMParams(params, heads(reads, width), heads(writes, width + 2 * COLUMNS))
 
 
 def control(kind, params, cell, hidden, x):

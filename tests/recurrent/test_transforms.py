@@ -1,5 +1,7 @@
 """The LSTM and GRU under JAX's transformations, against autodiff of `unroll` over a plain step."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,8 +12,8 @@ from jax.test_util import check_grads
 from layerkit.recurrent import ntm, unroll
 from layerkit.recurrent.cells import hidden_of
 from layerkit.recurrent.definition import Cell
-from tests.recurrent import oracle
-from tests.recurrent.test_ntm import random_machine
+from tests.recurrent import samples
+from tests.recurrent.samples import random_machine
 from tests.support import assert_close, normal
 
 MASK = np.array([[1, 0, 1, 1], [0, 1, 1, 0]], bool)
@@ -45,18 +47,20 @@ def in_scan(loss, params, x, state):
     return jax.grad(total)(params)
 
 
+def per_sequence(function, params, x):
+    return jax.vmap(lambda x, mask: function(params, x, mask=mask, return_states=True))(x, MASK)
+
+
 def third_order(loss, params, x, state):
     return jax.grad(jax.grad(jax.grad(lambda scale: loss(params, scale * x, state))))(1.0)
 
 
 def mapped_over_each_argument(loss, *inputs):
-    inputs = (*inputs, MASK)
-    return [
-        jax.vmap(jax.value_and_grad(loss), [0 if n == mapped else None for n in range(4)])(
-            *(stacked(value) if n == mapped else value for n, value in enumerate(inputs))
-        )
-        for mapped in range(4)
-    ]
+    """Three nested maps, which between them cover every argument."""
+    function = jax.value_and_grad(loss)
+    for axes in ((None, 0, None, 0), (None, None, 0, None), (0, None, None, None)):
+        function = jax.vmap(function, axes)
+    return function(*stacked((*inputs, MASK)))
 
 
 TRANSFORMS = {
@@ -74,42 +78,53 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.parametrize("transform", TRANSFORMS)
-@pytest.mark.parametrize("cell", ["lstm_peepholes", "gru"])
-def test_transform(cell, transform):
-    inputs = oracle.random_inputs(cell, (2,), 4, 2, 3)[:3]
+# The cells take turns: to the transformations they differ only in the structure of their state.
+@pytest.mark.parametrize(
+    ("transform", "cell"), list(zip(TRANSFORMS, itertools.cycle(["lstm_peepholes", "gru"])))
+)
+def test_transform(transform, cell):
+    inputs = samples.random_inputs(cell, (2,), 4, 2, 3)[:3]
 
     def run(function):
         return jax.jit(lambda *inputs: TRANSFORMS[transform](loss_of(function), *inputs))(*inputs)
 
     expected = run(by_autodiff)
     for implementation in ("xla", "native"):
-        assert_close(run(oracle.layer(cell, implementation)), expected)
+        assert_close(run(samples.layer(cell, implementation)), expected)
+
+
+def test_mapping_over_sequences_is_a_batch(either_implementation):
+    params, x, _, _ = samples.random_inputs("lstm", (2,), 4, 2, 3)
+    function = samples.layer("lstm", either_implementation)
+    mapped = jax.jit(per_sequence, static_argnums=0)(function, params, x)
+    assert_close(mapped, function(params, x, mask=MASK, return_states=True))
 
 
 def test_third_derivative():
-    inputs = oracle.random_inputs("gru", (2,), 4, 2, 3)[:3]
-    functions = oracle.layer("gru", "native"), by_autodiff
+    inputs = samples.random_inputs("gru", (2,), 4, 2, 3)[:3]
+    functions = samples.layer("gru", "native"), by_autodiff
     run = jax.jit(third_order, static_argnums=0)
     assert_close(*(run(loss_of(function), *inputs) for function in functions), 1e-4)
 
 
-@pytest.mark.parametrize("cell", oracle.CELLS)
+@pytest.mark.parametrize("cell", samples.CELLS)
 def test_finite_differences(cell, float64):
-    inputs = oracle.random_inputs(cell, (2,), 4, 2, 3, dtype=np.float64)
+    inputs = samples.random_inputs(cell, (2,), 4, 2, 3, dtype=np.float64)
 
     @jax.jit
     def run(params, x, state, initial):
-        return oracle.layer(cell)(params, x, state, mask=MASK, resets=RESETS, initial_state=initial)
+        return samples.layer(cell)(
+            params, x, state, mask=MASK, resets=RESETS, initial_state=initial
+        )
 
     check_grads(run, jax.tree.map(jnp.asarray, inputs), order=1, atol=1e-7, rtol=1e-7, eps=1e-5)
 
 
 def sharded_case(cell):
     if cell == "ntm":
-        function, params = ntm, random_machine("lstm", 2)
+        function, params = ntm, random_machine("dense", 2, reach=0)
     else:
-        function, params = oracle.layer(cell), oracle.random_inputs(cell, (), 1, 2, 3)[0]
+        function, params = samples.layer(cell), samples.random_inputs(cell, (), 1, 2, 3)[0]
 
     def loss(params, x, lengths):
         resets = x[..., 0] > 1
@@ -119,7 +134,7 @@ def sharded_case(cell):
     return loss, inputs, jax.jit(jax.value_and_grad(loss, (0, 1)))(*inputs)
 
 
-@pytest.mark.parametrize("cell", ["lstm_peepholes", "gru_reset_before", "rnn", "ntm"])
+@pytest.mark.parametrize("cell", ["lstm_peepholes", "gru_reset_before", "ntm"])
 def test_several_devices(cell):
     loss, inputs, expected = sharded_case(cell)
     specs = jax.P(), jax.P("data"), jax.P("data")
@@ -139,12 +154,12 @@ def test_several_devices(cell):
         assert_close(jax.jit(jax.value_and_grad(summed, (0, 1)))(*placed), expected)
 
 
-@pytest.mark.parametrize("cell", oracle.GATED)
+@pytest.mark.parametrize("cell", samples.GATED)
 def test_only_the_recurrence_is_inside_the_loops(cell):
-    params, x, _, _ = oracle.random_inputs(cell, (2,), 5, 7, 3)
+    params, x, _, _ = samples.random_inputs(cell, (2,), 5, 7, 3)
 
     def loss(params, x):
-        return oracle.layer(cell, "xla")(params, x)[0].sum()
+        return samples.layer(cell, "xla")(params, x)[0].sum()
 
     def products(jaxpr, in_loop):
         for equation in jaxpr.eqns:

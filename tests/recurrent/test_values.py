@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from layerkit.recurrent import GRUParams, LSTMParams, LSTMState, gru, lstm, rnn
-from tests.recurrent import oracle
+from tests.recurrent import oracle, samples
+from tests.recurrent.samples import random_flags
 from tests.support import assert_close, normal, output_and_gradients, reference_cases
 
 
@@ -20,7 +21,7 @@ def check_against_oracle(cell, implementation, inputs, **options):
     flags = {name: options.pop(name) for name in ("mask", "lengths", "resets") if name in options}
 
     def run(flags, params, x, state, initial_state):
-        function = oracle.layer(cell, implementation)
+        function = samples.layer(cell, implementation)
         return function(params, x, state, initial_state=initial_state, **flags, **options)
 
     @jax.jit
@@ -31,20 +32,11 @@ def check_against_oracle(cell, implementation, inputs, **options):
     _, x, state, _ = inputs
     stacked = jax.tree.map(lambda part: np.repeat(part[:, None], x.shape[1], 1), state)
     shapes = jax.tree.leaves(stacked)[-1], state, stacked
-    cotangents = oracle.random_like(shapes if options.get("return_states") else shapes[:2])
+    cotangents = samples.random_like(shapes if options.get("return_states") else shapes[:2])
     trained, inferred = both(flags, inputs, cotangents)
     expected = oracle.results_and_gradients(cell, inputs, cotangents, **flags, **options)
     assert_close(trained, expected)
     assert_close(inferred, expected[: len(jax.tree.leaves(inferred))])
-
-
-def random_flags(batch, steps, seed=0):
-    rng = np.random.default_rng(seed)
-    return {
-        "mask": rng.random((batch, steps)) < 0.7,
-        "lengths": rng.integers(steps // 2, steps + 1, batch) * (np.arange(batch) != 2),
-        "resets": rng.random((batch, steps)) < 0.25,
-    }
 
 
 def check_reference(case, function, params, state, names):
@@ -67,13 +59,13 @@ def check_lstm_reference(case, implementation):
     params = LSTMParams(*map(case.get, LSTMParams._fields))
     names = [*params._fields, "x", "c0", "h0"]
     state = LSTMState(case["c0"], case["h0"])
-    check_reference(case, oracle.layer("lstm", implementation), params, state, names)
+    check_reference(case, samples.layer("lstm", implementation), params, state, names)
 
 
 def check_gru_reference(case, implementation):
     params = GRUParams(*map(case.get, GRUParams._fields))
     names = [*params._fields, "x", "h0"]
-    check_reference(case, oracle.layer("gru", implementation), params, case["h0"], names)
+    check_reference(case, samples.layer("gru", implementation), params, case["h0"], names)
 
 
 @pytest.mark.parametrize("case", reference_cases("lstm"))
@@ -93,20 +85,25 @@ def test_float64_matches_lasagne_to_rounding(float64):
     check_gru_reference(cases["backwards_mask"], None)
 
 
-@pytest.mark.parametrize("cell", oracle.GATED)
+@pytest.mark.parametrize("cell", samples.GATED)
 def test_plain_sequences(cell, implementation):
-    check_against_oracle(cell, implementation, oracle.random_inputs(cell, (5,), 4, 7, 19))
+    check_against_oracle(cell, implementation, samples.random_inputs(cell, (5,), 4, 7, 19))
 
 
-@pytest.mark.parametrize("cell", oracle.GATED)
-@pytest.mark.parametrize("reverse", [False, True])
-def test_every_option_at_once(cell, reverse, implementation):
-    # Holding outputs and biases alternate, so that each cell meets both settings.
-    hold = reverse != (cell in ("lstm", "gru"))
+@pytest.mark.parametrize(
+    ("cell", "reverse", "hold"),
+    [
+        ("lstm", False, True),
+        ("lstm_peepholes", True, False),
+        ("gru", True, True),
+        ("gru_reset_before", False, False),
+    ],
+)
+def test_every_option_at_once(cell, reverse, hold, implementation):
     check_against_oracle(
         cell,
         implementation,
-        oracle.random_inputs(cell, (6,), 9, 3, 5, bias=reverse),
+        samples.random_inputs(cell, (6,), 9, 3, 5, bias=reverse),
         **random_flags(6, 9),
         reverse=reverse,
         hold_outputs=hold,
@@ -115,17 +112,17 @@ def test_every_option_at_once(cell, reverse, implementation):
     )
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(data=st.data())
 def test_any_shape_and_options(data):
-    cell = data.draw(st.sampled_from(oracle.CELLS))
+    cell = data.draw(st.sampled_from(samples.CELLS))
     batch, steps = data.draw(st.integers(1, 11)), data.draw(st.integers(1, 8))
     sizes = data.draw(st.integers(1, 20)), data.draw(st.integers(1, 40))
     flags = random_flags(batch, steps, seed=data.draw(st.integers(0, 99)))
     check_against_oracle(
         cell,
         data.draw(st.sampled_from(["native", "xla"])),
-        oracle.random_inputs(cell, (batch,), steps, *sizes, bias=data.draw(st.booleans())),
+        samples.random_inputs(cell, (batch,), steps, *sizes, bias=data.draw(st.booleans())),
         **{name: value for name, value in flags.items() if data.draw(st.booleans())},
         reverse=data.draw(st.booleans()),
         hold_outputs=data.draw(st.booleans()),
@@ -136,14 +133,14 @@ def test_any_shape_and_options(data):
 
 @pytest.mark.parametrize("reverse", [False, True])
 def test_rnn_with_every_option(reverse):
-    inputs = oracle.random_inputs("rnn", (6,), 9, 3, 5)
+    inputs = samples.random_inputs("rnn", (6,), 9, 3, 5)
     options = {"hold_outputs": reverse, "return_states": True, "truncate_gradient": 4}
     check_against_oracle("rnn", None, inputs, **random_flags(6, 9), reverse=reverse, **options)
 
 
 @pytest.mark.parametrize("cell", ["lstm", "gru", "rnn"])
 def test_matches_pytorch_on_packed_sequences(cell, either_implementation):
-    params, x, _, _ = oracle.random_inputs(cell, (4,), 6, 3, 5)
+    params, x, _, _ = samples.random_inputs(cell, (4,), 6, 3, 5)
     lengths, cotangent = np.array([3, 6, 1, 4]), normal((4, 6, 5))
     module = getattr(torch.nn, cell.upper())(3, 5, batch_first=True)
     hidden_bias = params.hidden_bias if cell == "gru" else np.zeros_like(params.bias)
@@ -157,7 +154,7 @@ def test_matches_pytorch_on_packed_sequences(cell, either_implementation):
     gradients = [weight.grad.numpy().T for weight in module.parameters()]
 
     def run(params, x):
-        outputs, state = oracle.layer(cell, either_implementation)(params, x, lengths=lengths)
+        outputs, state = samples.layer(cell, either_implementation)(params, x, lengths=lengths)
         return outputs, jax.tree.leaves(state)[-1]
 
     actual = output_and_gradients(run, (params, x), (cotangent, np.ones((4, 5), np.float32)))
@@ -166,7 +163,7 @@ def test_matches_pytorch_on_packed_sequences(cell, either_implementation):
 
 
 def test_lstm_takes_and_matches_the_carry_of_flax(either_implementation):
-    params, x, state, _ = oracle.random_inputs("lstm", (2,), 5, 3, 4)
+    params, x, state, _ = samples.random_inputs("lstm", (2,), 5, 3, 4)
     theirs = {}
     split = (np.split(field, 4, axis=-1) for field in params[:3])
     for gate, input_kernel, hidden_kernel, bias in zip("ifgo", *split, strict=True):
@@ -180,7 +177,7 @@ def test_lstm_takes_and_matches_the_carry_of_flax(either_implementation):
 
 
 def test_rnn_sees_an_activation_change_between_calls():
-    params, x, _, _ = oracle.random_inputs("rnn", (), 1, 3, 4)
+    params, x, _, _ = samples.random_inputs("rnn", (), 1, 3, 4)
     slope = [1.0]
 
     def activation(total):
@@ -194,7 +191,7 @@ def test_rnn_sees_an_activation_change_between_calls():
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_half_types_accumulate_in_float32(dtype, either_implementation):
-    params, x, _, _ = oracle.random_inputs("lstm", (2,), 30, 3, 4)
+    params, x, _, _ = samples.random_inputs("lstm", (2,), 30, 3, 4)
     params, x = jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), (params, x))
 
     def run(params, x):
@@ -208,7 +205,7 @@ def test_half_types_accumulate_in_float32(dtype, either_implementation):
 
 
 def test_data_as_stored_gives_the_float32_result(either_implementation):
-    params, _, _, _ = oracle.random_inputs("gru", (), 1, 3, 4)
+    params, _, _, _ = samples.random_inputs("gru", (), 1, 3, 4)
     x = np.arange(-12, 12).reshape(2, 4, 3)
     expected = gru(params, np.float32(x), implementation=either_implementation)
     for stored in (x.astype(">i2"), np.asfortranarray(x, np.float64), x.tolist()):

@@ -1,0 +1,86 @@
+"""Random layers and inputs for the tests."""
+
+import functools
+
+import jax
+import numpy as np
+
+from layerkit import recurrent
+from layerkit.recurrent import (
+    DenseParams,
+    GRUParams,
+    HeadParams,
+    LSTMParams,
+    LSTMState,
+    NTMParams,
+    RNNParams,
+)
+from tests.support import normal
+
+GATED = ["lstm", "lstm_peepholes", "gru", "gru_reset_before"]
+CELLS = [*GATED, "rnn"]
+# The size of `random_machine`.
+HIDDEN, ROWS, COLUMNS = 5, 6, 4
+
+
+def layer(cell, implementation=None):
+    """layerkit's function for one of `CELLS`."""
+    if cell == "rnn":
+        return recurrent.rnn
+    if cell.startswith("lstm"):
+        return functools.partial(recurrent.lstm, implementation=implementation)
+    return functools.partial(
+        recurrent.gru, reset_after=cell == "gru", implementation=implementation
+    )
+
+
+def random_inputs(cell, batch, steps, features, size, *, seed=0, bias=True, dtype=np.float32):
+    """Returns `params, x, state, initial_state`."""
+    rng = np.random.default_rng(seed)
+
+    def draw(*shape, scale=1.0):
+        return (scale * rng.standard_normal(shape)).astype(dtype)
+
+    width = {"lst": 4, "gru": 3, "rnn": 1}[cell[:3]] * size
+    fields = [
+        draw(features, width, scale=max(features, 1) ** -0.5),
+        draw(size, width, scale=size**-0.5),
+        draw(width) if bias else None,
+    ]
+    if cell.startswith("lstm"):
+        params = LSTMParams(*fields, draw(3, size) if cell == "lstm_peepholes" else None)
+        states = [LSTMState(draw(*batch, size), draw(*batch, size)) for _ in range(2)]
+    else:
+        params = RNNParams(*fields)
+        if cell != "rnn":
+            params = GRUParams(*fields, draw(width) if bias else None)
+        states = [draw(*batch, size) for _ in range(2)]
+    return params, draw(*batch, steps, features), *states
+
+
+def random_like(tree, seed=1):
+    rng = np.random.default_rng(seed)
+    return jax.tree.map(lambda leaf: rng.standard_normal(leaf.shape).astype(leaf.dtype), tree)
+
+
+def random_flags(batch, steps, seed=0):
+    rng = np.random.default_rng(seed)
+    return {
+        "mask": rng.random((batch, steps)) < 0.7,
+        "lengths": rng.integers(steps // 2, steps + 1, batch) * (np.arange(batch) != 2),
+        "resets": rng.random((batch, steps)) < 0.25,
+    }
+
+
+def random_machine(controller, features, *, reads=1, writes=1, reach=1, dtype=np.float32):
+    cell = "rnn" if controller == "dense" else controller
+    params = random_inputs(cell, (), 1, features + reads * COLUMNS, HIDDEN, dtype=dtype)[0]
+    if controller == "dense":
+        params = DenseParams(params.input_kernel, params.bias)
+
+    def heads(count, width):
+        shapes = (HIDDEN, count, width), (count, width), (count, ROWS)
+        return HeadParams(*normal(*shapes, seed=width, dtype=dtype))
+
+    width = 3 + COLUMNS + 2 * reach + 1
+    return NTMParams(params, heads(reads, width), heads(writes, width + 2 * COLUMNS))
