@@ -98,7 +98,7 @@ def explain_verdict(model: DistilBert, tokens: jax.Array, mask: jax.Array):
         tokens,
         mask,
         output_relevance=lambda logits: logits * jnp.array([[-1.0, 1.0]]),
-        rules=epsilon_plus(attention="cp_lrp"),
+        rules=epsilon_plus(norm_shift="absorb"),
     )
 
 

@@ -22,6 +22,9 @@ class Composite:
         and the first pattern that matches wins.
       attention: `"attn_lrp"` (Achtibat et al. 2024) passes relevance through the attention
         weights too; `"cp_lrp"` (Ali et al. 2022) takes them as constants.
+      norm_shift: `"pass"` hands the share of a LayerNorm's learned shift on to its input, and
+        `"absorb"` keeps it, as a bias does. Group, instance and RMS norms count too. Deep
+        pretrained transformers need `"absorb"`, or their relevance grows from layer to layer.
       stabilizer: the `ε` of sums, means and attention.
 
     Examples:
@@ -35,6 +38,7 @@ class Composite:
     first: Rule | None = None
     by_name: Mapping[str, Rule] | None = dataclasses.field(default=None, hash=False)
     attention: Literal["attn_lrp", "cp_lrp"] = "attn_lrp"
+    norm_shift: Literal["pass", "absorb"] = "pass"
     stabilizer: float = 1e-6
 
     def __post_init__(self) -> None:
@@ -56,6 +60,10 @@ class Composite:
         if self.attention not in ("attn_lrp", "cp_lrp"):
             raise ValueError(
                 f"Composite: unknown attention {self.attention!r}. Pass 'attn_lrp' or 'cp_lrp'."
+            )
+        if self.norm_shift not in ("pass", "absorb"):
+            raise ValueError(
+                f"Composite: unknown norm_shift {self.norm_shift!r}. Pass 'pass' or 'absorb'."
             )
         arguments.real("Composite", "stabilizer", self.stabilizer, minimum=0, maximum=1e30)
 

@@ -62,9 +62,11 @@ def explain(
     composite = as_composite("explain", rules)
     x = jax.tree.map(lambda leaf: arguments.as_array("explain", "x", leaf), x)
     leaves, structure = jax.tree.flatten(x)
+    if not leaves:
+        raise TypeError(f"explain: x is {x!r}, which holds no array. Pass the model's input.")
 
     graph = tracing.trace(model, x, args)
-    plan = grouping.group_model(graph, composite.attention)
+    plan = grouping.group_model(graph, composite)
     exact = assignment.assign(plan, composite)
     if output_relevance is None:
         starts.check_unambiguous("explain", graph.outputs[0].shape, x)

@@ -102,6 +102,7 @@ def test_every_library_gives_the_same_answer(make, names):
 
 def test_the_model_is_not_mutated():
     model = Network()
+    model.layers[0].parent = model
     for callable_ in (model, closure_over(model), eval("lambda x: model(x)", {"model": model})):
         explain(callable_, X)
     assert model.calls[...] == 0
@@ -352,6 +353,8 @@ def scanned_layers(x):
         (lambda x: x.sum(1), {"target": 0}, ValueError, r"shape \(4,\), as long as x's first"),
         (lambda x: x.sum(), {"target": 0}, ValueError, "output is a scalar"),
         (lambda x: (x > 0) @ W1, {}, ValueError, "does not depend on x"),
+        (lambda x: jax.nn.log_softmax(x) @ W1, {}, ValueError, "log-softmax that is not the last"),
+        (lambda x: jax.nn.logsumexp(x), {}, ValueError, "log-sum-exp"),
         (lambda x: x / x.max(), {}, ValueError, "a division of two tensors"),
         (lambda x: jnp.abs(jnp.fft.rfft(x)), {}, ValueError, "no rule"),
         (

@@ -265,6 +265,19 @@ def test_a_norm_without_centring_passes_through(make):
     assert_close(relevance_of(make()), START, 0)
 
 
+@pytest.mark.parametrize("kind", [nnx.LayerNorm, nnx.InstanceNorm])
+def test_a_norms_shift_may_absorb_its_share(kind):
+    """Then a norm is linear, and relevance is the gradient at a fixed deviation times the input."""
+    x, start = normal((2, 3, 4), (2, 3, 4), dtype=float)
+    noise, axis = nnx.initializers.normal(1.0), 2 if kind is nnx.LayerNorm else 1
+    norm = kind(4, scale_init=noise, bias_init=noise, epsilon=0, rngs=nnx.Rngs(0))
+    rules = layerkit.relevance.epsilon_plus(norm_shift="absorb", stabilizer=0)
+    result = explained(norm, x, output_relevance=lambda y: y * start, rules=rules)
+    gradient = start * np.asarray(norm.scale[...]) / x.std(axis, keepdims=True)
+    assert_close(result.relevance, x * (gradient - gradient.mean(axis, keepdims=True)), 1e-9)
+    assert kinds(result)[-1] == "shift"
+
+
 TOKENS = np.array([[2, 0, 2], [1, 3, 1]])
 
 

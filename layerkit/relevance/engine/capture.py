@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 Model = Callable[..., Any]
 
@@ -30,13 +31,15 @@ def capture(model: Model, args: tuple[Any, ...]) -> Captured:
     modules: dict[str, Any] = {}
     parts = {"model": model} | {f"args/{index}": arg for index, arg in enumerate(args)}
     opened = _open_all(parts, modules, set())
-    entries, structure = jax.tree.flatten_with_path(list(modules.values()))
+    splits = [_split(module) for module in modules.values()]
+    entries, structure = jax.tree.flatten_with_path([state for state, _ in splits])
     traced = [index for index, (_, leaf) in enumerate(entries) if _is_array(leaf)]
 
     def call(arrays: Sequence[Any], x: Any) -> Any:
         given = dict(zip(traced, arrays, strict=True))
         leaves = [given.get(index, leaf) for index, (_, leaf) in enumerate(entries)]
-        copies = dict(zip(modules, jax.tree.unflatten(structure, leaves), strict=True))
+        states = zip(modules, splits, jax.tree.unflatten(structure, leaves), strict=True)
+        copies = {name: merge(state) for name, (_, merge), state in states}
         function, *others = (parts | _rebuilt(opened, copies)).values()
         return function(x, *others)
 
@@ -52,6 +55,14 @@ def capture(model: Model, args: tuple[Any, ...]) -> Captured:
         return "/".join([*owner, *(jax.tree_util.keystr((key,), simple=True) for key in named)])
 
     return Captured([entries[i][1] for i in traced], [path(entries[i][0]) for i in traced], call)
+
+
+def _split(module: Any) -> tuple[Any, Callable[[Any], Any]]:
+    """A pytree of its arrays, and the way back. An NNX module may be a graph with cycles."""
+    if isinstance(module, nnx.Module):
+        structure, state = nnx.split(module, graph=True)
+        return state, functools.partial(nnx.merge, structure)
+    return module, lambda copy: copy
 
 
 Rebuild = Callable[[dict[str, Any]], Any]
@@ -142,7 +153,9 @@ def _global_names(code: types.CodeType) -> tuple[str, ...]:
 
 
 def _holds_arrays(target: Any) -> bool:
-    """Whether it is a pytree of arrays, as a module of NNX or Equinox is."""
+    """Whether it is an NNX module, or a pytree of arrays as an Equinox module is."""
+    if isinstance(target, nnx.Module):
+        return True
     return any(leaf is not target and _is_array(leaf) for leaf in jax.tree.leaves(target))
 
 

@@ -5,6 +5,7 @@ from functools import partial
 
 import jax.numpy as jnp
 
+from layerkit.relevance.composites import Composite
 from layerkit.relevance.engine import errors, folding, operations, patterns, treatments
 from layerkit.relevance.engine.graph import Graph, Node, Value
 from layerkit.relevance.engine.layers import Backward, Layer
@@ -24,8 +25,8 @@ _KINDS = {
 class Classifier:
     """Knows a graph's weighted layers, means and activations, which take a forward pass to find."""
 
-    def __init__(self, graph: Graph, attention: str) -> None:
-        self.attention = attention
+    def __init__(self, graph: Graph, composite: Composite) -> None:
+        self.composite = composite
         self.chains: dict[Value, folding.Chain] = {}
         self.means: dict[Value, list[Node]] = {}
         # For each elementwise function of a single tensor: that tensor, and the simplest name.
@@ -45,6 +46,8 @@ class Classifier:
 
     def _root(self, node: Node) -> tuple[Value, str | None] | None:
         if patterns.adds_position_embedding(node) or patterns.looked_up_tokens(node):
+            return None
+        if self.composite.norm_shift == "absorb" and patterns.shifts_norm(node):
             return None
         # A `where` on any other condition chooses between data and a constant.
         if node.name == "select_n" and node.inputs[0] not in self.roots:
@@ -84,6 +87,10 @@ class Classifier:
             return _move(node)
         if centring := patterns.centring(node):
             return _share("center", centring[1], [centring[0]])
+        if patterns.sums_shifted_exponentials(node):
+            raise errors.no_rule(node, "a log-sum-exp, or a log-softmax that is not the last layer")
+        if self.composite.norm_shift == "absorb" and patterns.shifts_norm(node):
+            return _share("shift", [node], node.dependents)
         if node.name in SUMS or patterns.is_resize(node):
             kind = _KINDS.get(node.name, "sum") if node.name in SUMS else "resize"
             return _share(kind, [node], _sources(node))
@@ -96,7 +103,7 @@ class Classifier:
     def _matrix_product(self, node: Node) -> Layer:
         roles = [value.facts.role for value in node.inputs]
         kind = "attention" if "softmax" in roles else "matmul"
-        fixed = _GATES if self.attention == "cp_lrp" else ("gate",)
+        fixed = _GATES if self.composite.attention == "cp_lrp" else ("gate",)
         signals = [value for value in node.inputs if value.facts.role not in fixed]
         if len(signals) == 1:
             return _share(kind, [node], signals, "cp_lrp" if kind == "attention" else "signal")

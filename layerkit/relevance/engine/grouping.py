@@ -8,13 +8,14 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 
+from layerkit.relevance.composites import Composite
 from layerkit.relevance.engine import errors, facts, folding, logits, operations, treatments
 from layerkit.relevance.engine.classification import Classifier
 from layerkit.relevance.engine.graph import Facts, Graph, Node, Value, scan_parts
 from layerkit.relevance.engine.layers import Block, Layer, Plan
 
 
-def group_model(graph: Graph, attention: str) -> Plan:
+def group_model(graph: Graph, composite: Composite) -> Plan:
     """Plans the way back from the model's logits, which become the graph's second output."""
     inputs = [Facts(dependent=value.has_type(jnp.number)) for value in graph.inputs]
     (output,) = facts.tag(graph, inputs)
@@ -30,12 +31,12 @@ def group_model(graph: Graph, attention: str) -> Plan:
     graph.outputs.append(logits.logits_of(graph, graph.outputs[0]))
     if graph.outputs[1] is not graph.outputs[0]:
         facts.tag(graph, inputs)
-    return _group(graph, graph.outputs[1:], attention)
+    return _group(graph, graph.outputs[1:], composite)
 
 
-def _group(graph: Graph, outputs: Sequence[Value], attention: str) -> Plan:
+def _group(graph: Graph, outputs: Sequence[Value], composite: Composite) -> Plan:
     folding.attach_biases(graph)
-    classifier = Classifier(graph, attention)
+    classifier = Classifier(graph, composite)
     reached = {value for value in outputs if value.dependent}
     steps: list[Layer | Block] = [
         _sink(value, "constant", None) for value in dict.fromkeys(outputs) if not value.dependent
@@ -46,9 +47,9 @@ def _group(graph: Graph, outputs: Sequence[Value], attention: str) -> Plan:
             continue
         step: Layer | Block
         if node.name == "scan":
-            step = _group_scan(node, positions, attention)
+            step = _group_scan(node, positions, composite)
         elif node.name == "cond":
-            step = _group_cond(node, positions, attention)
+            step = _group_cond(node, positions, composite)
         else:
             step = classifier.layer(node)
         steps.append(step)
@@ -64,12 +65,12 @@ def _sink(value: Value, kind: str, node: Node | None) -> Layer:
     return Layer(kind, "absorb", [], [value], treatments.absorb, node)
 
 
-def _group_scan(node: Node, positions: list[int], attention: str) -> Block:
+def _group_scan(node: Node, positions: list[int], composite: Composite) -> Block:
     """Relevance that reaches a carry goes on to the step before, until no new carry is reached."""
     (body,) = node.bodies
     _, carries, _ = scan_parts(node, body.inputs)
     while True:
-        plan = _group(body, [body.outputs[index] for index in positions], attention)
+        plan = _group(body, [body.outputs[index] for index in positions], composite)
         more = {index for index, carry in enumerate(carries) if carry in plan.reached}
         if more <= set(positions):
             break
@@ -80,8 +81,8 @@ def _group_scan(node: Node, positions: list[int], attention: str) -> Block:
     return Block(node, [plan], positions, sorted(reached))
 
 
-def _group_cond(node: Node, positions: list[int], attention: str) -> Block:
-    plans = [_group(b, [b.outputs[index] for index in positions], attention) for b in node.bodies]
+def _group_cond(node: Node, positions: list[int], composite: Composite) -> Block:
+    plans = [_group(b, [b.outputs[index] for index in positions], composite) for b in node.bodies]
     reached = [
         index
         for index in range(1, len(node.inputs))

@@ -67,6 +67,12 @@ def _summed_exponential(total: Node) -> Node | None:
     return source(total.inputs[0], COPIES | {"select_n"}).made_by("exp")
 
 
+def sums_shifted_exponentials(node: Node) -> bool:
+    """Matches `Σ exp(z − max(z))`, whose largest term has an exponent of zero to divide by."""
+    exponential = _summed_exponential(node) if node.name == "reduce_sum" else None
+    return bool(exponential and _unshifted(exponential.inputs[0]) is not exponential.inputs[0])
+
+
 def _along(total: Node, last: Node, shifted: Value) -> Softmax | None:
     logits = _unshifted(shifted)
     if not logits.dependent or logits.shape != last.output.shape:
@@ -208,6 +214,14 @@ def adds_position_embedding(node: Node) -> bool:
         return False
     scaled = source(signal).made_by("mul")
     return not (scaled and all(value.shape for value in scaled.inputs))
+
+
+def shifts_norm(node: Node) -> bool:
+    """Whether it adds a constant to what has been divided by its standard deviation."""
+    if node.name != "add" or len(node.dependents) != 1:
+        return False
+    norm = source(node.dependents[0], _LAYOUT | {"mul"}).made_by("mul", "div")
+    return bool(norm and any(value.facts.role == "deviation" for value in norm.inputs))
 
 
 def is_rearrangement(node: Node) -> bool:
