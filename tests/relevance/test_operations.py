@@ -241,6 +241,7 @@ def test_other_products_give_half_each():
             (1,),
         ),
         (lambda **_: lambda x: jax.nn.standardize(x), (2, 3, 4), (2,)),
+        (lambda **_: lambda x: x - lax.stop_gradient(x.mean(2))[..., None], (2, 3, 4), (2,)),
     ],
 )
 def test_a_norm_is_a_centring_with_a_constant_deviation(make, groups, axes):
@@ -259,6 +260,7 @@ def test_a_norm_is_a_centring_with_a_constant_deviation(make, groups, axes):
         lambda: lambda x: x / jnp.linalg.norm(x, axis=1, keepdims=True).clip(1e-6),
         lambda: lambda x: x * ((x**2.0).mean(1, keepdims=True) + 1e-6) ** -0.5,
         lambda: jax.vmap(lambda x: x / jnp.sqrt(x @ x)),
+        lambda: nnx.Sequential(jax.nn.sigmoid, nnx.RMSNorm(4, rngs=nnx.Rngs(0))),
     ],
 )
 def test_a_norm_without_centring_passes_through(make):

@@ -117,14 +117,14 @@ def _sources(node: Node) -> list[Value]:
 
 
 def _layer(
-    kind: str | None, rule: str, node: Node, inputs: Sequence[Value], backward: Backward
+    kind: str | None, rule: str, node: Node, inputs: Sequence[Value], backward: Backward, conserves: bool = False
 ) -> Layer:
     outputs = [value for value in node.outputs if value.dependent]
-    return Layer(kind, rule, inputs, outputs, backward, node)
+    return Layer(kind, rule, inputs, outputs, backward, node, conserves=conserves)
 
 
 def _pass(kind: str | None, rule: str, node: Node, inputs: Sequence[Value]) -> Layer:
-    return _layer(kind, rule, node, inputs, partial(treatments.pass_through, inputs))
+    return _layer(kind, rule, node, inputs, partial(treatments.pass_through, inputs), conserves=True)
 
 
 def _share(kind: str, nodes: list[Node], inputs: Sequence[Value], rule: str = "share") -> Layer:
@@ -144,13 +144,14 @@ def _marked(node: Node) -> Layer:
 def _move(node: Node) -> Layer:
     kind = _KINDS.get(node.name, node.name)
     if node.name in ("max", "min"):
-        return _layer(kind, "winner", node, node.inputs, partial(treatments.first_of_two, node))
-    inputs = _sources(node)
-    if node.name in ("reduce_max", "reduce_min"):
-        return _layer(kind, "winner", node, inputs, partial(treatments.first_of_many, node))
-    backward = partial(treatments.follow, node, inputs)
+        inputs, backward = node.inputs, partial(treatments.first_of_two, node)
+    elif node.name in ("reduce_max", "reduce_min"):
+        inputs, backward = node.inputs, partial(treatments.first_of_many, node)
+    else:
+        inputs = _sources(node)
+        backward = partial(treatments.follow, node, inputs)
     if node.name not in MOVES:
-        return _layer(kind, "winner", node, inputs, backward)
+        return _layer(kind, "winner", node, inputs, backward, conserves=True)
     # A move is listed only if some of its entries are constants, which absorb their relevance.
     fills = node.name == "gather" and node.params["mode"].name == "FILL_OR_DROP"
     absorbs = fills or not all(value.dependent for value in operations.data(node))

@@ -140,10 +140,10 @@ def _role(node: Node) -> Role | None:
     role = _common_role(roles)
     if node.name in COPIES or node.name in MOVES:
         return role
-    if role in _GATES:
-        return _role_of_gates(node, role)
     if patterns.is_square(node) and role != "deviation":
         return "variance" if node.name == "dot_general" else "square"
+    if role in _GATES:
+        return _role_of_gates(node, role)
     if node.name in ("reduce_sum", "reduce_window_sum", "psum", "psum_invariant"):
         return "variance" if role in ("square", "variance") else None
     if node.name not in ELEMENTWISE:

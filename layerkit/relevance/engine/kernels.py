@@ -10,6 +10,7 @@ import numpy as np
 from layerkit.conv3d import conv3d, conv_transpose3d, max_pool3d
 from layerkit.conv3d.convolution.definition import swap_channels
 from layerkit.relevance.engine.graph import Node
+from layerkit.relevance.engine.operations import COPIES
 
 Array = jax.Array
 
@@ -25,7 +26,7 @@ def run(node: Node, arrays: Sequence[Array], *, exact: bool) -> list[Array]:
 
 def run_widened(node: Node, arrays: Sequence[Array], *, exact: bool) -> list[Array]:
     """Computes an equation on data in the type of the relevance, and stays in that type."""
-    if node.name == "convert_element_type":
+    if node.name in COPIES:
         return list(arrays)
     if node.name == "scatter-add":
         # Its own combiner is traced for the model's type.

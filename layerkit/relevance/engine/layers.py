@@ -22,6 +22,7 @@ class Layer:
       backward: maps the relevance at `outputs` to that at `inputs`.
       node: its last equation.
       chain: for a weighted layer, its product and what folds into it.
+      conserves: it never absorbs anything, so the account need not show rounding errors for it.
     """
 
     kind: str | None
@@ -31,6 +32,7 @@ class Layer:
     backward: Backward
     node: Node | None
     chain: Chain | None = None
+    conserves: bool = False
     name: str = ""
 
 

@@ -46,7 +46,7 @@ def _cross_layer(layer: Layer, values: Values, received: list[Array]) -> Result:
     passed = list(layer.backward(values, received))
     if layer.kind is None:
         return passed, []
-    if layer.rule in ("pass", "winner") or layer.kind in ("gate", "norm", "product"):
+    if layer.conserves:
         absorbed = jnp.zeros_like(received[0], shape=())
     else:
         absorbed = jnp.asarray(sum(r.sum() for r in received) - sum(r.sum() for r in passed))
