@@ -117,14 +117,21 @@ def _sources(node: Node) -> list[Value]:
 
 
 def _layer(
-    kind: str | None, rule: str, node: Node, inputs: Sequence[Value], backward: Backward, conserves: bool = False
+    kind: str | None,
+    rule: str,
+    node: Node,
+    inputs: Sequence[Value],
+    backward: Backward,
+    conserves: bool = False,
 ) -> Layer:
     outputs = [value for value in node.outputs if value.dependent]
     return Layer(kind, rule, inputs, outputs, backward, node, conserves=conserves)
 
 
 def _pass(kind: str | None, rule: str, node: Node, inputs: Sequence[Value]) -> Layer:
-    return _layer(kind, rule, node, inputs, partial(treatments.pass_through, inputs), conserves=True)
+    return _layer(
+        kind, rule, node, inputs, partial(treatments.pass_through, inputs), conserves=True
+    )
 
 
 def _share(kind: str, nodes: list[Node], inputs: Sequence[Value], rule: str = "share") -> Layer:
