@@ -85,7 +85,7 @@ def _train_forward(spec: NormSpec, x: Array, scale: Array, bias: Array) -> Any:
 
 def _train_backward(spec: NormSpec, saved: Any, cotangents: Any) -> tuple[Array, Array, Array]:
     (x, mean, var, scale), (dy, dmean, dvar) = saved, cotangents
-    via_mean, via_var, dscale, dbias = _feature_gradients(spec, dy, *saved, None)
+    via_mean, via_var, dscale, dbias = _feature_gradients(spec, dy, x, mean, var, scale, None)
     count = jnp.maximum(definition.count(spec, x, None), 1)
     slope, offset = 2 * (dvar + via_var) / count, (dmean + via_mean) / count
     terms = dy, x, mean, definition.gain(spec, var, scale), slope, offset
