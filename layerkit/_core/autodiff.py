@@ -124,6 +124,7 @@ def _jvp_rule(
     function, point = linearized(rule, primals)
     floats, vjp, output = jax.vjp(function, *point, has_aux=True)
     residuals, vjp_tree = jax.tree.flatten(vjp)
+    types = tuple(jax.typeof(leaf).to_tangent_aval() for leaf in floats)
 
     # These two outlive the trace, so they take every array as an argument.
     def pushforward(constants: Arrays, tangents: Arrays) -> Arrays:
@@ -136,17 +137,19 @@ def _jvp_rule(
         return jax.tree.leaves(tangent(spec, jax.tree.unflatten(tree, constants[:count]), sparse))
 
     def pullback(constants: Arrays, cotangents: Arrays) -> Arrays:
-        return list(jax.tree.unflatten(vjp_tree, constants[count:])(list(cotangents)))
+        return list(jax.tree.unflatten(vjp_tree, constants[count : -len(types)])(list(cotangents)))
 
     results = iter(
         _tangent_p.bind(
             *primals,
             *residuals,
+            *floats,
             *(tangents[index] for index in moving),
             pushforward=pushforward,
             pullback=pullback,
-            constant_count=count + len(residuals),
-            types=tuple(jax.typeof(leaf).to_tangent_aval() for leaf in floats),
+            constant_count=count + len(residuals) + len(floats),
+            moving=tuple(moving),
+            types=types,
         )
     )
     return output, jax.tree.map(
@@ -171,7 +174,14 @@ def _transpose(cotangents: Any, *args: Any, pullback: Any, constant_count: int, 
 
 
 def _batch(
-    args: Any, axes: Any, *, pushforward: Any, pullback: Any, constant_count: int, types: Any
+    args: Any,
+    axes: Any,
+    *,
+    pushforward: Any,
+    pullback: Any,
+    constant_count: int,
+    moving: Any,
+    types: Any,
 ) -> Any:
     size = next(arg.shape[axis] for arg, axis in zip(args, axes, strict=True) if axis is not None)
     constants, constant_axes = args[:constant_count], tuple(axes[:constant_count])
@@ -186,9 +196,19 @@ def _batch(
         pushforward=jax.vmap(pushforward, (constant_axes, 0)),
         pullback=jax.vmap(pullback, (constant_axes, 0)),
         constant_count=constant_count,
+        moving=moving,
         types=tuple(core.unmapped_aval(size, 0, aval) for aval in types),
     )
-    return outputs, [0] * len(outputs)
+    # An output that depends on no mapped argument is unmapped, and JAX needs its tangent to agree.
+    # That is why the outputs are the last constants. Under `jacfwd` the tangents alone are mapped.
+    pairs = zip(moving, axes[constant_count:], strict=True)
+    if size == 0 or any(axes[index] is None and axis is not None for index, axis in pairs):
+        return outputs, [0] * len(outputs)
+    output_axes = [None if axis is None else 0 for axis in constant_axes[-len(types) :]]
+    return [
+        jax.lax.index_in_dim(output, 0, keepdims=False) if axis is None else output
+        for output, axis in zip(outputs, output_axes, strict=True)
+    ], output_axes
 
 
 _tangent_p = core.Primitive("layerkit_tangent")

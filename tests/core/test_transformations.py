@@ -1,5 +1,7 @@
 """Every op under JAX's transformations."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -87,6 +89,25 @@ def test_grad_of_nested_vmap(name):
 
     actual, expected = (jax.jit(jax.grad(g, (0, 1)))(firsts, rests) for g in (mapped, looped))
     assert_close(actual, expected)
+
+
+def test_derivatives_of_vmap_over_the_last_argument(name):
+    """Batch norm's statistics do not depend on that one, and stay unmapped."""
+    *rest, last = arguments(name)
+    lasts, direction = normal((2, *last.shape), (2, *last.shape), seed=1)
+
+    def derivatives(mapper):
+        def total(rest, lasts):
+            return mapper(lambda last: loss(name)((*rest, last)))(lasts).sum()
+
+        args = rest, lasts
+        return jax.jit(
+            lambda: (jax.grad(total, (0, 1))(*args), jax.jvp(total, args, (rest, direction)))
+        )()
+
+    assert_close(
+        derivatives(jax.vmap), derivatives(lambda f: functools.partial(jax.lax.map, f)), 1e-4
+    )
 
 
 def test_checkpoint_inside_scan(name):
