@@ -14,7 +14,7 @@ demo: $(VENV)/.has-demo
 	$(BIN)/python examples/brain_mri.py $(ARGS)
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
 
 lint: $(VENV)/.has-test
 	$(BIN)/ruff check .

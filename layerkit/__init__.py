@@ -1,7 +1,7 @@
 """Neural layers for volumes and sequences in JAX, and the means to explain them."""
 
 from layerkit.conv3d.modules import AvgPool3D, Conv3D, ConvTranspose3D, MaxPool3D
-from layerkit.norm.modules import BatchNorm
+from layerkit.norm.modules import BatchNorm, GroupNorm, InstanceNorm
 from layerkit.recurrent.modules import GRU, LSTM, NTM, RNN
 from layerkit.relevance.modules import LRP
 
@@ -17,5 +17,7 @@ __all__ = [
     "BatchNorm",
     "Conv3D",
     "ConvTranspose3D",
+    "GroupNorm",
+    "InstanceNorm",
     "MaxPool3D",
 ]

@@ -1,4 +1,5 @@
 import gc
+import os
 
 import jax
 import pytest
@@ -10,6 +11,13 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", 2)
 # Nearly all of the suite's time is compilation.
 jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(100_000, 20, 100)
+if jax.__version_info__[:2] == (0, 10):
+    # The older code generator is a quarter quicker. Later versions abort on this flag.
+    os.environ["XLA_FLAGS"] = (
+        f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false"
+    )
 
 settings.register_profile(
     "seeded",

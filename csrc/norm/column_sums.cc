@@ -1,12 +1,13 @@
-// Sums down the columns of a matrix: batch norm's moments and gradients, and a bias's gradient.
+// Sums down the columns of matrices: the moments and gradients of norms, and a bias's gradient.
+// The matrix is an input's last two axes; any before them count samples, which are summed apart.
 //
 // These are bound by memory. Rows go in blocks that stay in the first-level cache, so that the
 // variance's second pass is free. Within a block one vector of columns at a time is summed, in
 // float registers. Blocks are merged in double, and tasks in a fixed order: their number follows
 // from the shape alone, so the result does not depend on the threads.
-#include <numeric>
-
 #include "geometry.h"
+#include "norm/folding.h"
+#include "scratch.h"
 #include "simd.h"
 
 namespace layerkit {
@@ -30,8 +31,8 @@ LAYERKIT_INLINE Vec stream(const float* entry, Index lanes, Index pitch) {
 // One vector of columns over a few rows.
 struct Block {
   Index first, pitch, rows, lanes;
-  // The column of the first lane in a folded row.
-  Index column;
+  // The sample, and the column of the first lane in a folded row.
+  Index sample, column;
   const uint8_t* mask;
 
   // Sums term(offset, lanes) over the visible entries, in two chains to hide the latency.
@@ -70,51 +71,82 @@ struct Block {
   }
 };
 
-// Narrow rows are folded, several into one, so that they fill whole vectors.
-Index folded_width(Index columns) {
-  return columns < kMostTaskColumns ? std::lcm(columns, kLanes) : columns;
-}
+struct Matrices {
+  explicit Matrices(const Call& call)
+      : columns(call.inputs[0].shape.back()),
+        samples(call.results[0].size() / columns),
+        size(call.inputs[0].size() / samples),
+        width(folded_width(columns, size)) {}
 
-// Reduces each column to a Total<double>. `of_block` gives the Total<Doubles> of a Block, and
-// Total::merge joins two. `finish(column, total)` takes the results.
+  Index columns, samples, size, width;
+};
+
+// Reduces each run of `group` columns to a Total<double>. `of_block` gives the Total<Doubles> of a
+// Block, and Total::merge joins two. `finish(index, total)` takes the result for each column.
 template <template <typename> class Total, typename OfBlock, typename Finish>
-void reduce_columns(const Workers& workers, const Tensor& matrix, const uint8_t* mask,
-                    const OfBlock& of_block, const Finish& finish) {
-  const Index columns = matrix.shape[1], width = folded_width(columns), size = matrix.size();
-  const Index rows = size / width, leftover = size % width;
-  const Index vectors = ceil_div(width, kLanes), strips = ceil_div(width, kMostTaskColumns);
+void reduce_columns(const Call& call, Index group, const uint8_t* mask, const OfBlock& of_block,
+                    const Finish& finish) {
+  const Matrices m(call);
+  const Index rows = m.size / m.width, leftover = m.size % m.width;
+  const Index vectors = ceil_div(m.width, kLanes), strips = ceil_div(m.width, kMostTaskColumns);
   const Index slices =
-      std::clamp<Index>(size / strips / kLeastTaskFloats, 1, ceil_div(kMostSlices, strips));
-  std::vector<Total<Doubles>> totals(slices * vectors);
+      std::clamp<Index>(m.size / strips / kLeastTaskFloats, 1, ceil_div(kMostSlices, strips));
 
-  workers.parallel_for(slices * strips, [&](Index task, Index) {
-    const Index slice = task / strips;
-    const Range own_rows = part_of(rows, slices, slice);
-    const Range own_vectors = part_of(vectors, strips, task % strips);
+  const auto sum_part = [&](Index sample, Index slice, Index strip, Total<Doubles>* total) {
+    const Range own_rows = part_of(rows, slices, slice), own = part_of(vectors, strips, strip);
+    // On the stack, so that no two threads write to one cache line.
+    Total<Doubles> running[kMostTaskColumns / kLanes] = {};
     const auto add = [&](Index row, Index count, Index end_column) {
-      for (Index vector = own_vectors.first; vector < own_vectors.end; ++vector) {
+      for (Index vector = own.first; vector < own.end; ++vector) {
         const Index column = vector * kLanes, lanes = std::min(kLanes, end_column - column);
         if (lanes <= 0) break;
-        const Block block{row * width + column, width, count, lanes, column, mask};
-        totals[slice * vectors + vector].merge(of_block(block));
+        const Index first = sample * m.size + row * m.width + column;
+        running[vector - own.first].merge(
+            of_block(Block{first, m.width, count, lanes, sample, column, mask}));
       }
     };
     for (Index row = own_rows.first; row < own_rows.end; row += kBlockRows) {
-      add(row, std::min(kBlockRows, own_rows.end - row), width);
+      add(row, std::min(kBlockRows, own_rows.end - row), m.width);
     }
     if (slice + 1 == slices) add(rows, 1, leftover);
-  });
-
-  for (Index slice = 1; slice < slices; ++slice) {
-    for (Index v = 0; v < vectors; ++v) totals[v].merge(totals[slice * vectors + v]);
-  }
-  for (Index column = 0; column < columns; ++column) {
-    Total<double> total{};
-    for (Index copy = column; copy < width; copy += columns) {
-      total.merge(totals[copy / kLanes].lane(copy % kLanes));
+    std::copy_n(running, own.size(), total + slice * vectors + own.first);
+  };
+  const auto finish_sample = [&](Index sample, Total<Doubles>* total) {
+    for (Index slice = 1; slice < slices; ++slice) {
+      for (Index v = 0; v < vectors; ++v) total[v].merge(total[slice * vectors + v]);
     }
-    finish(column, total);
+    for (Index first = 0; first < m.columns; first += group) {
+      Total<double> result{};
+      for (Index copy = first; copy < m.width; copy += m.columns) {
+        for (Index at = copy; at < copy + group; ++at) {
+          result.merge(total[at / kLanes].lane(at % kLanes));
+        }
+      }
+      for (Index at = first; at < first + group; ++at) finish(sample * m.columns + at, result);
+    }
+  };
+
+  // Small samples go whole, several to a task.
+  if (m.size < kLeastTaskFloats) {
+    const Index tasks = ceil_div(m.samples, kLeastTaskFloats / std::max(m.size, m.width) + 1);
+    std::vector<Total<Doubles>> totals(call.workers.count(tasks) * vectors);
+    call.workers.parallel_for(tasks, [&](Index task, Index worker) {
+      const Range own = part_of(m.samples, tasks, task);
+      Total<Doubles>* total = &totals[worker * vectors];
+      for (Index sample = own.first; sample < own.end; ++sample) {
+        for (Index strip = 0; strip < strips; ++strip) sum_part(sample, 0, strip, total);
+        finish_sample(sample, total);
+      }
+    });
+    return;
   }
+  std::vector<Total<Doubles>> totals(m.samples * slices * vectors);
+  const auto totals_of = [&](Index sample) { return &totals[sample * slices * vectors]; };
+  call.workers.parallel_for(m.samples * slices * strips, [&](Index task, Index) {
+    const Index sample = task / strips / slices;
+    sum_part(sample, task / strips % slices, task % strips, totals_of(sample));
+  });
+  for (Index sample = 0; sample < m.samples; ++sample) finish_sample(sample, totals_of(sample));
 }
 
 template <typename T>
@@ -146,11 +178,11 @@ const uint8_t* optional_mask(const Call& call, size_t index) {
   return index < call.inputs.size() ? call.inputs[index].as<uint8_t>() : nullptr;
 }
 
-// x, [mask] -> mean, var
+// x, [mask] -> mean, var. The option is how many neighbouring columns share their statistics.
 void moments(const Call& call) {
   const float* x = call.inputs[0].as();
   reduce_columns<Moments>(
-      call.workers, call.inputs[0], optional_mask(call, 1),
+      call, call.options[0], optional_mask(call, 1),
       [=](const Block& block) LAYERKIT_INLINE_LAMBDA {
         const Vec count = block.count(), inverse = count > 0 ? 1 / count : Vec{};
         const Vec mean =
@@ -161,31 +193,33 @@ void moments(const Call& call) {
         });
         return Moments<Doubles>{widen(count), widen(mean), widen(squares)};
       },
-      [&](Index column, const Moments<double>& total) {
-        call.results[0].as()[column] = total.mean;
-        call.results[1].as()[column] = total.squares / std::max(total.count, 1.0);
+      [&](Index index, const Moments<double>& total) {
+        call.results[0].as()[index] = total.mean;
+        call.results[1].as()[index] = total.squares / std::max(total.count, 1.0);
       });
 }
 
 // dy, x, mean, [mask] -> Σ dy, Σ dy (x - mean)
 void gradient_sums(const Call& call) {
   const float *dy = call.inputs[0].as(), *x = call.inputs[1].as();
-  const Index columns = call.inputs[0].shape[1];
-  std::vector<float> means(round_up(folded_width(columns), kLanes));
-  for (size_t at = 0; at < means.size(); ++at) means[at] = call.inputs[2].as()[at % columns];
+  const Matrices m(call);
+  const Scratch means(m.width, m.samples);
+  for (Index sample = 0; sample < m.samples; ++sample) {
+    fold(call.inputs[2].as() + sample * m.columns, m.columns, means.part(sample), m.width);
+  }
   reduce_columns<Sums>(
-      call.workers, call.inputs[0], optional_mask(call, 3),
+      call, 1, optional_mask(call, 3),
       [&](const Block& block) LAYERKIT_INLINE_LAMBDA {
-        const Vec mean = load(&means[block.column]);
+        const Vec mean = load(means.part(block.sample) + block.column, block.lanes);
         const Vec weighted = block.sum([&](Index at, Index n) LAYERKIT_INLINE_LAMBDA {
           return stream(dy + at, n, block.pitch) * (stream(x + at, n, block.pitch) - mean);
         });
         const Vec plain = block.sum([=](Index at, Index n) { return load(dy + at, n); });
         return Sums<Doubles>{widen(plain), widen(weighted)};
       },
-      [&](Index column, const Sums<double>& total) {
-        call.results[0].as()[column] = total.plain;
-        call.results[1].as()[column] = total.weighted;
+      [&](Index index, const Sums<double>& total) {
+        call.results[0].as()[index] = total.plain;
+        call.results[1].as()[index] = total.weighted;
       });
 }
 
@@ -193,13 +227,13 @@ void gradient_sums(const Call& call) {
 void column_sums(const Call& call) {
   const float* x = call.inputs[0].as();
   reduce_columns<Sums>(
-      call.workers, call.inputs[0], nullptr,
+      call, 1, nullptr,
       [=](const Block& block) LAYERKIT_INLINE_LAMBDA {
         const Vec sum =
             block.sum([&](Index at, Index n) { return stream(x + at, n, block.pitch); });
         return Sums<Doubles>{widen(sum), {}};
       },
-      [&](Index column, const Sums<double>& total) { call.results[0].as()[column] = total.plain; });
+      [&](Index index, const Sums<double>& total) { call.results[0].as()[index] = total.plain; });
 }
 
 LAYERKIT_KERNEL(moments);

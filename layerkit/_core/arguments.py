@@ -13,6 +13,8 @@ from jax.typing import DTypeLike
 Size = int | np.integer | Sequence[int] | np.ndarray
 Triple = tuple[int, int, int]
 
+CHANNELS_LAST = "layerkit is channels-last: if x is (N, C, ...), use jnp.moveaxis(x, 1, -1)."
+
 
 def as_array(op: str, name: str, value: Any) -> jax.Array:
     """Returns `value` as a JAX array of real numbers or booleans."""

@@ -7,12 +7,10 @@ from typing import Any, NamedTuple
 
 import jax
 
-from layerkit._core.arguments import Triple, as_array, integer, is_sequence
+from layerkit._core.arguments import CHANNELS_LAST, Triple, as_array, integer, is_sequence
 
 Padding = str | int | Sequence[int | Sequence[int]]
 Pads = tuple[tuple[int, int], ...]
-
-CHANNELS_LAST = "layerkit is channels-last: if x is (N, C, D, H, W), use jnp.moveaxis(x, 1, -1)."
 
 
 class Axis(NamedTuple):

@@ -10,10 +10,10 @@ from jax.lax import PrecisionLike
 from jax.nn import initializers
 from jax.typing import ArrayLike, DTypeLike
 
-from layerkit._core.arguments import Size
+from layerkit._core.arguments import CHANNELS_LAST, Size
 from layerkit._core.dispatch import Implementation
 from layerkit.conv3d.convolution import layer
-from layerkit.conv3d.geometry import CHANNELS_LAST, Padding, as_volume
+from layerkit.conv3d.geometry import Padding, as_volume
 from layerkit.conv3d.pooling.functions import avg_pool3d, max_pool3d
 
 

@@ -1,6 +1,7 @@
 """Normalisation in the plainest JAX, as two steps: take the moments, then normalise by them.
 
 Statistics and parameters have `x`'s shape without the reduced axes, and float32 at least.
+In a group norm, each channel holds a copy of its group's statistics.
 A `mask` has `x`'s rank and broadcasts to it.
 """
 
@@ -23,10 +24,25 @@ class NormSpec:
     axes: tuple[int, ...]
     epsilon: float
     backend: Backend
+    # How many neighbours along the last axis share their statistics.
+    group_size: int = 1
+
+    def pooled(self, statistic: Array) -> Array:
+        """Gives each channel the mean of its group. This map is its own transpose."""
+        if self.group_size == 1:
+            return statistic
+        *others, channels = statistic.shape
+        groups = statistic.reshape(*others, channels // self.group_size, self.group_size)
+        means = groups.mean(-1, keepdims=True)
+        return jnp.broadcast_to(means, groups.shape).reshape(statistic.shape)
 
     def spread(self, statistic: Array) -> Array:
         """Gives a statistic the rank of `x`."""
         return jnp.expand_dims(statistic, self.axes)
+
+
+def kept_shape(x: Array, axes: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
 
 
 def count(spec: NormSpec, x: Array, mask: Array | None) -> Array | np.ndarray:
@@ -52,8 +68,8 @@ def moments(spec: NormSpec, x: Array, mask: Array | None) -> tuple[Array, Array]
     """The mean and the biased variance, in two passes. Both are zero where nothing is visible."""
     x = x.astype(accumulator_type(x.dtype))
     divisor = jnp.maximum(count(spec, x, mask), 1)
-    mean = visible(x, mask).sum(spec.axes) / divisor
-    return mean, jnp.square(centred(spec, x, mean, mask)).sum(spec.axes) / divisor
+    mean = spec.pooled(visible(x, mask).sum(spec.axes) / divisor)
+    return mean, spec.pooled(jnp.square(centred(spec, x, mean, mask)).sum(spec.axes) / divisor)
 
 
 def gain(spec: NormSpec, var: Array, scale: Array) -> Array:

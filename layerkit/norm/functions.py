@@ -1,5 +1,6 @@
-"""The public batch norms: they check their arguments, and hand a `NormSpec` to the rules."""
+"""The public norms: they check their arguments, and hand a `NormSpec` to the rules."""
 
+import dataclasses
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from layerkit._core import arguments
+from layerkit._core import arguments, sharding
 from layerkit._core.autodiff import vary_together
 from layerkit._core.dispatch import Implementation, choose_backend
 from layerkit.norm import definition, gradient
@@ -94,6 +95,76 @@ def batch_norm_inference(
     return gradient.normalize(spec, x, mean, var, scale, bias, None)
 
 
+def group_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-6,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """Normalises each group of channels in each sample (Wu and He 2018).
+
+    `y = (x − mean) / √(var + epsilon) · scale + bias`, with the mean and the biased variance taken
+    over every axis but the first, within a group. A group for each channel gives instance norm.
+
+    Args:
+      x: `(N, ..., C)`. Axis 0 is always the batch, so give a single sample one: `x[None]`.
+      scale: `(C,)`.
+      bias: `(C,)`.
+      num_groups: divides `C`. Neighbouring channels form a group.
+      epsilon: added to the variance. PyTorch's default is 1e-5.
+      implementation: `"native"`, `"xla"`, or None for the fastest on the platform.
+
+    Examples:
+      >>> group_norm(jnp.array([[1.0, 5.0, 7.0, 6.0]]), num_groups=2, epsilon=0.0).tolist()
+      [[-1.0, 1.0, 1.0, -1.0]]
+    """
+    return in_groups("group_norm", x, scale, bias, num_groups, epsilon, implementation)
+
+
+def in_groups(
+    op: str,
+    x: ArrayLike,
+    scale: ArrayLike | None,
+    bias: ArrayLike | None,
+    num_groups: int,
+    epsilon: float,
+    implementation: Implementation,
+) -> jax.Array:
+    """`group_norm`, whose errors name `op`."""
+    x = as_samples(op, x)
+    size = divide_channels(op, x.shape[-1], "num_groups", num_groups)
+    spec, x, scale, bias = _check(op, x, scale, bias, None, epsilon, implementation)
+    spec = dataclasses.replace(spec, axes=spec.axes[1:], group_size=size)
+    return sharding.partitioned(_each_sample, spec, x, scale, bias)
+
+
+def _each_sample(spec: NormSpec, x: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
+    shape = definition.kept_shape(x, spec.axes)
+    return gradient.train(spec, x, jnp.broadcast_to(scale, shape), jnp.broadcast_to(bias, shape))[0]
+
+
+def as_samples(op: str, x: ArrayLike) -> jax.Array:
+    x = arguments.as_array(op, "x", x)
+    if x.ndim < 2:
+        raise ValueError(
+            f"{op}: x must be (N, ..., C), got shape {x.shape}. For one sample, use x[None]."
+        )
+    return x
+
+
+def divide_channels(op: str, channels: int, name: str, value: int) -> int:
+    divisor = arguments.integer(op, name, value)
+    if channels % divisor or not channels:
+        raise ValueError(
+            f"{op}: {name} is {divisor}, but there are {channels} channels. "
+            f"Pass a divisor of that. {arguments.CHANNELS_LAST}"
+        )
+    return channels // divisor
+
+
 def train(
     op: str,
     x: ArrayLike,
@@ -168,7 +239,7 @@ def _check(
     scale = None if scale is None else _per_feature(op, "scale", scale, x, axes)
     bias = None if bias is None else _per_feature(op, "bias", bias, x, axes)
     dtype = arguments.float_type(x, scale, bias)
-    wide, shape = arguments.accumulator_type(dtype), _feature_shape(x, axes)
+    wide, shape = arguments.accumulator_type(dtype), definition.kept_shape(x, axes)
     epsilon = arguments.real(op, "epsilon", epsilon, minimum=0.0)
     return (
         NormSpec(axes, epsilon, choose_backend(op, implementation, dtype)),
@@ -178,17 +249,12 @@ def _check(
     )
 
 
-def _feature_shape(x: jax.Array, axes: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
-
-
 def _per_feature(op: str, name: str, value: Any, x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     array = arguments.as_array(op, name, value)
-    if array.shape != _feature_shape(x, axes):
+    if array.shape != (shape := definition.kept_shape(x, axes)):
         raise ValueError(
-            f"{op}: {name} has shape {array.shape}, but x of shape {x.shape}, reduced over "
-            f"{axes}, needs {_feature_shape(x, axes)}. layerkit is channels-last: if x is "
-            "(N, C, ...), use jnp.moveaxis(x, 1, -1), or set reduction_axes."
+            f"{op}: {name} has shape {array.shape}, but x of shape {x.shape} needs {shape}, the "
+            f"shape of its axes other than {axes}. {arguments.CHANNELS_LAST}"
         )
     return array
 

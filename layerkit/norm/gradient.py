@@ -1,8 +1,8 @@
 """Gradient rules of normalisation.
 
 `train` is `moments` followed by `normalize`, with one rule that passes over the data less often.
-The two also stand apart, for masks, for a sum over devices between them, and for inference.
-Every backward function is itself differentiable.
+It serves group norm too. The two also stand apart, for batch norm's masks, for a sum over devices
+between them, and for inference. Every backward function is itself differentiable.
 """
 
 import functools
@@ -73,6 +73,9 @@ def _train(spec: NormSpec, x: Array, scale: Array, bias: Array) -> tuple[Array, 
     With d = x − mean, and g and r as in `normalize`:
 
         dx = g·(dy − mean(dy) − d·r²·mean(dy·d)) + (dmean + 2·dvar·d) / count
+
+    In a group norm (Wu and He 2018) the means also run over a group's channels, with each
+    channel's scale inside them.
     """
     mean, var = dispatch.run(spec.backend, definition.moments, native.moments, spec, x, None)
     return definition.normalize(spec, x, mean, var, scale, bias, None), mean, var
@@ -87,7 +90,7 @@ def _train_backward(spec: NormSpec, saved: Any, cotangents: Any) -> tuple[Array,
     (x, mean, var, scale), (dy, dmean, dvar) = saved, cotangents
     via_mean, via_var, dscale, dbias = _feature_gradients(spec, dy, x, mean, var, scale, None)
     count = jnp.maximum(definition.count(spec, x, None), 1)
-    slope, offset = 2 * (dvar + via_var) / count, (dmean + via_mean) / count
+    slope, offset = 2 * spec.pooled(dvar + via_var) / count, spec.pooled(dmean + via_mean) / count
     terms = dy, x, mean, definition.gain(spec, var, scale), slope, offset
     dx = dispatch.run(spec.backend, definition.input_gradient, native.input_gradient, spec, *terms)
     return dx, dscale, dbias

@@ -1,6 +1,7 @@
 """Normalisation as NNX modules."""
 
 from collections.abc import Hashable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,17 @@ from jax.typing import ArrayLike, DTypeLike
 
 from layerkit._core import arguments
 from layerkit._core.dispatch import Implementation
-from layerkit.norm import layer
+from layerkit.norm import batch_layer, group_layer
+
+
+def _parameter(
+    used: bool, init: initializers.Initializer, shape: tuple[int], dtype: DTypeLike, rngs: nnx.Rngs
+) -> nnx.Param | None:
+    return nnx.Param(init(rngs.params(), shape, dtype)) if used else nnx.data(None)
+
+
+def _values(scale: nnx.Param | None, bias: nnx.Param | None) -> tuple[Any, Any]:
+    return None if scale is None else scale[...], None if bias is None else bias[...]
 
 
 class BatchNorm(nnx.Module):
@@ -60,17 +71,13 @@ class BatchNorm(nnx.Module):
         self.unbiased_running_var = unbiased_running_var
         self.dtype = dtype
         self.implementation = implementation
-        layer.check(self)
+        batch_layer.check(self)
 
         shape = (self.num_features,)
-
-        def parameter(init: initializers.Initializer, used: bool) -> nnx.Param | None:
-            return nnx.Param(init(rngs.params(), shape, param_dtype)) if used else nnx.data(None)
-
         self.mean = nnx.BatchStat(jnp.zeros(shape, jnp.float32))
         self.var = nnx.BatchStat(jnp.ones(shape, jnp.float32))
-        self.scale = parameter(scale_init, use_scale)
-        self.bias = parameter(bias_init, use_bias)
+        self.scale = _parameter(use_scale, scale_init, shape, param_dtype, rngs)
+        self.bias = _parameter(use_bias, bias_init, shape, param_dtype, rngs)
 
     def __call__(
         self,
@@ -87,12 +94,11 @@ class BatchNorm(nnx.Module):
                 "BatchNorm: use_running_average is None. Pass it to the constructor or the call, "
                 "or call train() or eval() on the model."
             )
-        y, running = layer.apply(
+        y, running = batch_layer.apply(
             self,
             x,
             (self.mean[...], self.var[...]),
-            None if self.scale is None else self.scale[...],
-            None if self.bias is None else self.bias[...],
+            *_values(self.scale, self.bias),
             use_running_average=use_running_average,
             mask=mask,
             axis_name=self.axis_name,
@@ -109,3 +115,70 @@ class BatchNorm(nnx.Module):
         """
         if use_running_average is not None:
             self.use_running_average = use_running_average
+
+
+class GroupNorm(nnx.Module):
+    """`layerkit.norm.group_norm`, with the parameters of `nnx.GroupNorm`. It has no mode.
+
+    Args:
+      num_features: the size of the last axis of `x`, which is `(N, ..., C)`.
+      num_groups: how many groups the channels form.
+      group_size: how many channels a group has. To use it, pass `num_groups=None`.
+      epsilon: added to the variance. PyTorch's default is 1e-5.
+      dtype: the output's type; by default that to which `x` and the parameters promote.
+
+    Examples:
+      >>> GroupNorm(8, num_groups=2, rngs=nnx.Rngs(0))(jnp.ones((1, 4, 4, 4, 8))).shape
+      (1, 4, 4, 4, 8)
+    """
+
+    _op = "GroupNorm"
+
+    def __init__(
+        self,
+        num_features: int,
+        num_groups: int | None = 32,
+        group_size: int | None = None,
+        *,
+        epsilon: float = 1e-6,
+        use_bias: bool = True,
+        use_scale: bool = True,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        bias_init: initializers.Initializer = initializers.zeros,
+        scale_init: initializers.Initializer = initializers.ones,
+        implementation: Implementation = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.num_features = arguments.integer(self._op, "num_features", num_features)
+        self.epsilon = epsilon
+        self.dtype = dtype
+        self.implementation = implementation
+        self.num_groups = group_layer.count_groups(
+            self._op, self, self.num_features, num_groups, group_size
+        )
+        shape = (self.num_features,)
+        self.scale = _parameter(use_scale, scale_init, shape, param_dtype, rngs)
+        self.bias = _parameter(use_bias, bias_init, shape, param_dtype, rngs)
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        weights = _values(self.scale, self.bias)
+        return group_layer.apply(self._op, self, x, self.num_features, self.num_groups, *weights)
+
+
+class InstanceNorm(GroupNorm):
+    """A `GroupNorm` with a group for each channel, and the parameters of `nnx.InstanceNorm`.
+
+    It takes the keyword options of `GroupNorm`. PyTorch's default, `affine=False`, is
+    `use_scale=False, use_bias=False` here.
+
+    Examples:
+      >>> norm = InstanceNorm(1, epsilon=0.0, rngs=nnx.Rngs(0))
+      >>> norm(jnp.array([[[1.0], [5.0]]])).tolist()
+      [[[-1.0], [1.0]]]
+    """
+
+    _op = "InstanceNorm"
+
+    def __init__(self, num_features: int, *, rngs: nnx.Rngs, **options: Any) -> None:
+        super().__init__(num_features, None, 1, rngs=rngs, **options)

@@ -27,10 +27,10 @@ def gradient_sums(
 
 
 def input_gradient(library: Library, spec: NormSpec, dy: Array, x: Array, *terms: Array) -> Array:
-    if spec.axes != tuple(range(len(spec.axes))):
+    order, shape = _as_matrices(spec, x)
+    if order != sorted(order):
         # Moving the axes there and back would cost more than this whole step.
         return definition.input_gradient(spec, dy, x, *terms)
-    shape = (math.prod(x.shape[: len(spec.axes)]), terms[0].size)
     (dx,) = library.call(
         "norm_input_gradient",
         [jax.ShapeDtypeStruct(shape, jnp.float32)],
@@ -39,6 +39,16 @@ def input_gradient(library: Library, spec: NormSpec, dy: Array, x: Array, *terms
         *terms,
     )
     return dx.reshape(x.shape)
+
+
+def _as_matrices(spec: NormSpec, x: Array) -> tuple[list[int], tuple[int, ...]]:
+    """The order of axes and the shape `(samples, rows, columns)` in which rows are reduced."""
+    kept = [axis for axis in range(x.ndim) if axis not in spec.axes]
+    # The last kept axis always counts as columns, since vectors run along those.
+    leading = [axis for axis in kept[:-1] if axis < min(spec.axes, default=x.ndim)]
+    parts = leading, spec.axes, kept[len(leading) :]
+    order = [axis for part in parts for axis in part]
+    return order, tuple(math.prod(x.shape[axis] for axis in part) for part in parts)
 
 
 def _reduce(
@@ -50,18 +60,13 @@ def _reduce(
     mask: Array | None,
 ) -> list[Array]:
     """Runs a kernel that sums the columns of matrices into two statistics."""
-    shape = data[0].shape
-    kept = [axis for axis in range(len(shape)) if axis not in spec.axes]
-    rows, columns = (math.prod(shape[axis] for axis in axes) for axes in (spec.axes, kept))
+    x = data[0]
+    order, shape = _as_matrices(spec, x)
 
-    def as_matrix(array: Array) -> Array:
-        return array.transpose(*spec.axes, *kept).reshape(rows, columns)
+    def as_matrices(array: Array) -> Array:
+        return jnp.broadcast_to(array, x.shape).transpose(order).reshape(shape)
 
-    results = library.call(
-        kernel,
-        [jax.ShapeDtypeStruct((columns,), jnp.float32)] * 2,
-        *map(as_matrix, data),
-        *(statistic.reshape(columns) for statistic in statistics),
-        *([] if mask is None else [as_matrix(jnp.broadcast_to(mask, shape))]),
-    )
-    return [result.reshape([shape[axis] for axis in kept]) for result in results]
+    result = jax.ShapeDtypeStruct(definition.kept_shape(x, spec.axes), jnp.float32)
+    masks = [] if mask is None else [as_matrices(mask)]
+    inputs = *map(as_matrices, data), *statistics, *masks
+    return list(library.call(kernel, [result, result], *inputs, options=[spec.group_size]))

@@ -12,7 +12,7 @@ from layerkit.conv3d import (
     max_pool3d,
     max_unpool3d,
 )
-from layerkit.norm import batch_norm_inference, batch_norm_train
+from layerkit.norm import batch_norm_inference, batch_norm_train, group_norm
 
 X, Y, KERNEL = (2, 3, 4, 3, 2), (2, 3, 2, 3, 4), (2, 3, 2, 1, 4)
 CONV = {"strides": (1, 2, 1), "feature_group_count": 2}
@@ -41,4 +41,5 @@ OPS = {
     "avg_pool3d": (lambda x, **_: avg_pool3d(x, 3, strides=2, padding=1, ceil_mode=True), [X]),
     "batch_norm_train": (_train, [X, (2,), (2,)]),
     "batch_norm_inference": (_inference, [X, (2,), (2,), (2,), (2,)]),
+    "group_norm": (functools.partial(group_norm, num_groups=2), [Y, (4,), (4,)]),
 }

@@ -52,6 +52,21 @@ def test_matches_torch(batch, channels, implementation):
     assert_close(actual, torch_output_and_gradients(theirs, inputs, cotangent))
 
 
+@pytest.mark.parametrize("axes", [(), (1,), (1, 2), (2,), (3,), (2, 3), (1, 3), (0, 2)])
+def test_any_axes_match_plain_jax(axes, implementation):
+    x, cotangent = normal((2, 3, 7, 5), (2, 3, 7, 5))
+
+    def plain(x):
+        return (x - x.mean(axes, keepdims=True)) / jnp.sqrt(x.var(axes, keepdims=True) + 0.1)
+
+    def ours(x):
+        options = {"reduction_axes": axes, "epsilon": 0.1, "implementation": implementation}
+        return batch_norm_train(x, **options)[0]
+
+    actual, expected = (output_and_gradients(f, [x], cotangent) for f in (ours, plain))
+    np.testing.assert_allclose(jax.tree.leaves(actual), jax.tree.leaves(expected), atol=1e-5)
+
+
 def test_inference_matches_torch():
     x, mean, var, scale, bias, cotangent = normal((4, 3, 5), 3, 3, 3, 3, (4, 3, 5))
     inputs = [x, mean, var**2, scale, bias]

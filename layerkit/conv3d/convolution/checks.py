@@ -10,13 +10,13 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from layerkit._core import arguments
-from layerkit._core.arguments import Size, Triple
+from layerkit._core.arguments import CHANNELS_LAST, Size, Triple
 from layerkit._core.dispatch import Implementation, check_implementation, choose_backend
 from layerkit._core.sharding import partitioned
 from layerkit.conv3d import geometry
 from layerkit.conv3d.convolution import gradient
 from layerkit.conv3d.convolution.definition import ConvSpec
-from layerkit.conv3d.geometry import CHANNELS_LAST, Padding, Pads, merge_batch, split_batch
+from layerkit.conv3d.geometry import Padding, Pads, merge_batch, split_batch
 
 PAD_MODES = {"CIRCULAR": "wrap", "REFLECT": "reflect"}
 

@@ -5,13 +5,13 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
 from layerkit._core import arguments
-from layerkit._core.arguments import Size
+from layerkit._core.arguments import CHANNELS_LAST, Size
 from layerkit._core.dispatch import Implementation
 from layerkit._core.sharding import partitioned
 from layerkit.conv3d import geometry
 from layerkit.conv3d.convolution import checks, gradient
 from layerkit.conv3d.convolution.checks import Options
-from layerkit.conv3d.geometry import CHANNELS_LAST, Padding, merge_batch
+from layerkit.conv3d.geometry import Padding, merge_batch
 
 
 def conv3d(

@@ -53,8 +53,7 @@ def apply(
     if x.shape[kept] != features:
         raise ValueError(
             f"{_OP}: num_features is {features} but x has {x.shape[kept]} along axis {layer.axis}, "
-            f"shape {x.shape}. layerkit is channels-last: if x is (N, C, ...), use "
-            "jnp.moveaxis(x, 1, -1), or set axis=1."
+            f"shape {x.shape}. {arguments.CHANNELS_LAST} Or set axis=1."
         )
     axes = tuple(axis for axis in range(x.ndim) if axis != kept)
     if arguments.flag(_OP, "use_running_average", use_running_average):
