@@ -14,11 +14,11 @@ from layerkit.conv3d import conv3d, conv_transpose3d
 Size = int | tuple[int, int, int]
 
 
-def _triple(size: Size) -> tuple[int, ...]:
+def triple(size: Size) -> tuple[int, ...]:
     return tuple(np.broadcast_to(size, 3).tolist())
 
 
-def _label(size: Size) -> str:
+def label(size: Size) -> str:
     return f"{size}³" if isinstance(size, int) else "×".join(map(str, size))
 
 
@@ -38,7 +38,7 @@ def convolution_row(
     with_stock_jax: bool = True,
 ) -> Row:
     """Padding is half the window, unless given."""
-    pads = tuple(length // 2 for length in _triple(window)) if padding is None else (padding,) * 3
+    pads = tuple(length // 2 for length in triple(window)) if padding is None else (padding,) * 3
     count = inputs if depthwise else 1
     channels = (outputs, inputs) if transposed else (inputs // count, outputs)
     options = {"strides": strides, "padding": pads, "feature_group_count": count}
@@ -46,13 +46,13 @@ def convolution_row(
     def stock(x: Any, kernel: Any, bias: Any) -> Any:
         numbers = {"dimension_numbers": ("NDHWC", "DHWIO", "NDHWC")}
         if transposed:
-            pairs = [(k - 1 - p,) * 2 for k, p in zip(_triple(window), pads, strict=True)]
+            pairs = [(k - 1 - p,) * 2 for k, p in zip(triple(window), pads, strict=True)]
             return bias + jax.lax.conv_transpose(
-                x, kernel, _triple(strides), pairs, transpose_kernel=True, **numbers
+                x, kernel, triple(strides), pairs, transpose_kernel=True, **numbers
             )
         pairs = [(pad, pad) for pad in pads]
         return bias + jax.lax.conv_general_dilated(
-            x, kernel, _triple(strides), pairs, feature_group_count=count, **numbers
+            x, kernel, triple(strides), pairs, feature_group_count=count, **numbers
         )
 
     def build() -> Any:
@@ -63,7 +63,7 @@ def convolution_row(
             padding=pads,
             groups=count,
         )
-        args = normal((batch, *_triple(size), inputs), (*_triple(window), *channels), (outputs,))
+        args = normal((batch, *triple(size), inputs), (*triple(window), *channels), (outputs,))
         (cotangent,) = normal(jax.eval_shape(ours, *args).shape, seed=1)
         peers = torch_steps(theirs, args, (VOLUME, KERNEL, VECTOR), cotangent)
         if with_stock_jax:
@@ -71,6 +71,6 @@ def convolution_row(
         return jax_step(ours, args, cotangent), peers
 
     kind = "transposed" if transposed else "depthwise" if depthwise else "conv"
-    stride = "" if strides == 1 else f", stride {_label(strides).rstrip('³')}"
-    name = f"{prefix}{kind} {_label(window)}{stride}: {batch}, {_label(size)}, {inputs}→{outputs}"
+    stride = "" if strides == 1 else f", stride {label(strides).rstrip('³')}"
+    name = f"{prefix}{kind} {label(window)}{stride}: {batch}, {label(size)}, {inputs}→{outputs}"
     return Row(name, build, groups)

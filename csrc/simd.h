@@ -81,6 +81,27 @@ LAYERKIT_INLINE void store(float* to, Vec value, Index count) {
 #endif
 }
 
+// As `store`, but past the caches where the CPU can: the old line is then not read first. Call
+// `finish_streaming` before another thread may read it.
+LAYERKIT_INLINE void stream_to(float* to, Vec value, Index count) {
+#if defined(__AVX2__)
+  if (count >= kLanes && reinterpret_cast<uintptr_t>(to) % sizeof(Vec) == 0) {
+#if defined(__AVX512F__)
+    return _mm512_stream_ps(to, value);
+#else
+    return _mm256_stream_ps(to, value);
+#endif
+  }
+#endif
+  store(to, value, count);
+}
+
+LAYERKIT_INLINE void finish_streaming() {
+#if defined(__AVX2__)
+  _mm_sfence();
+#endif
+}
+
 // Starts to load what lies `ahead` floats past `from`, which may be outside the array.
 LAYERKIT_INLINE void prefetch(const float* from, Index ahead) {
   __builtin_prefetch(

@@ -9,6 +9,8 @@ namespace layerkit {
 namespace {
 
 constexpr Index kTaskFloats = 1 << 16, kFetchAhead = 512;
+// With its two inputs, a result of 8 MiB would not stay in the last cache anyway.
+constexpr Index kLeastStreamedFloats = 1 << 21;
 enum Coefficient { kMean, kGain, kSlope, kOffset, kCoefficients };
 
 // dy, x: (samples, rows, columns); mean, gain, slope, offset: (samples, columns) -> dx
@@ -20,6 +22,8 @@ void norm_input_gradient(const Call& call) {
   // Small samples go several to a task.
   const Index tasks = ceil_div(samples * parts, std::max<Index>(kTaskFloats / size, 1));
   const Scratch tables(width > columns ? kCoefficients * width : 0, call.workers.count(tasks));
+
+  const bool streams = samples * size >= kLeastStreamedFloats && width % kLanes == 0;
 
   const auto run_part = [&](Index sample, Index part, float* table) {
     const float* coefficients[kCoefficients];
@@ -43,9 +47,11 @@ void norm_input_gradient(const Call& call) {
         prefetch(dy + at, kFetchAhead);
         prefetch(x + at, kFetchAhead);
         const Vec through_statistics = (load(x + at, lanes) - of(kMean)) * of(kSlope) + of(kOffset);
-        store(dx + at, load(dy + at, lanes) * of(kGain) + through_statistics, lanes);
+        const Vec result = load(dy + at, lanes) * of(kGain) + through_statistics;
+        streams ? stream_to(dx + at, result, lanes) : store(dx + at, result, lanes);
       }
     }
+    finish_streaming();
   };
   call.workers.parallel_for(tasks, [&](Index task, Index worker) {
     const Range own = part_of(samples * parts, tasks, task);
