@@ -1,63 +1,46 @@
 // Sums down the columns of matrices: the moments and gradients of norms, and a bias's gradient.
 // The matrix is an input's last two axes; any before them count samples, which are summed apart.
 //
-// These are bound by memory. Rows go in blocks that stay in the first-level cache, so that the
-// variance's second pass is free. Within a block one vector of columns at a time is summed, in
-// float registers. Blocks are merged in double, and tasks in a fixed order: their number follows
-// from the shape alone, so the result does not depend on the threads.
+// These are bound by memory, so each entry is read once, and in order. A few rows at a time are
+// added to float sums in the first-level cache. Blocks of rows are merged in double, and tasks in
+// a fixed order: their number follows from the shape alone, so the threads do not change the
+// result.
 #include "geometry.h"
 #include "norm/folding.h"
 #include "scratch.h"
-#include "simd.h"
 
 namespace layerkit {
 namespace {
 
-constexpr Index kBlockRows = 32, kMostTaskColumns = 128;
+constexpr Index kRowsAtOnce = 4, kBlockRows = 64, kMostTaskColumns = 512, kFetchAhead = 512;
 constexpr Index kLeastTaskFloats = 1 << 16, kMostSlices = 256;
 
 using Doubles = double __attribute__((vector_size(kLanes * sizeof(double))));
 using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 
 LAYERKIT_INLINE Doubles widen(Vec value) { return __builtin_convertvector(value, Doubles); }
+LAYERKIT_INLINE Vec keep(IntVec visible, Vec value) { return Vec(IntVec(value) & visible); }
 
-// Reads an entry, and starts to fetch the one that a later block will want: the hardware stops at
-// the end of each page.
-LAYERKIT_INLINE Vec stream(const float* entry, Index lanes, Index pitch) {
-  prefetch(entry, kBlockRows * pitch);
+// Reads an entry, and starts to fetch a later one: the hardware stops at the end of each page.
+LAYERKIT_INLINE Vec stream(const float* entry, Index lanes, Index ahead) {
+  prefetch(entry, ahead);
   return load(entry, lanes);
 }
 
-// One vector of columns over a few rows.
-struct Block {
-  Index first, pitch, rows, lanes;
-  // The sample, and the column of the first lane in a folded row.
-  Index sample, column;
-  const uint8_t* mask;
+struct Matrices {
+  Matrices(const Call& call, size_t mask_index)
+      : columns(call.inputs[0].shape.back()),
+        samples(call.results[0].size() / columns),
+        size(call.inputs[0].size() / samples),
+        width(folded_width(columns, size)),
+        ahead(kFetchAhead + kRowsAtOnce * width),
+        mask(mask_index < call.inputs.size() ? call.inputs[mask_index].as<uint8_t>() : nullptr) {}
 
-  // Sums term(offset, lanes) over the visible entries, in two chains to hide the latency.
-  template <typename Term>
-  LAYERKIT_INLINE Vec sum(const Term& term) const {
-    Vec even{}, odd{};
-    Index row = 0;
-    if (!mask && lanes == kLanes) {
-      for (; row + 1 < rows; row += 2) {
-        even += term(first + row * pitch, kLanes);
-        odd += term(first + (row + 1) * pitch, kLanes);
-      }
-    }
-    for (; row < rows; ++row) {
-      const Index at = first + row * pitch;
-      even += Vec(IntVec(term(at, lanes)) & visible(at));
-    }
-    return even + odd;
-  }
-
-  LAYERKIT_INLINE IntVec visible(Index at) const {
+  LAYERKIT_INLINE IntVec visible(Index at, Index lanes) const {
     Bytes bytes{};
     if (!mask) {
       std::memset(&bytes, 1, lanes);
-    } else if (lanes == kLanes) {
+    } else if (lanes >= kLanes) {
       std::memcpy(&bytes, mask + at, kLanes);
     } else {
       std::memcpy(&bytes, mask + at, lanes);
@@ -65,61 +48,102 @@ struct Block {
     return __builtin_convertvector(bytes, IntVec) != 0;
   }
 
-  LAYERKIT_INLINE Vec count() const {
-    if (!mask && lanes == kLanes) return splat(rows);
-    return sum([](Index, Index) { return splat(1); });
+  Index columns, samples, size, width, ahead;
+  const uint8_t* mask;
+};
+
+// Some rows of a sample, from the entry `first`, up to a column of the folded row.
+struct Block {
+  Index sample, first, rows, end_column;
+};
+
+// The float sums of one vector of columns over a block. Both terms may depend on `centre`.
+struct Partial {
+  Vec centre, count, plain, weighted;
+};
+
+struct Terms {
+  Vec plain, weighted;
+};
+
+// A Reduction has `centre(block, column, lanes)`, `terms(at, lanes, centre)`, and a `Total<T>` that
+// is made from a Partial and merged with others.
+template <typename Reduction, typename Total>
+LAYERKIT_INLINE void add_block(const Matrices& m, const Reduction& reduction, const Block& block,
+                               Range vectors, Total* totals) {
+  Partial partials[kMostTaskColumns / kLanes];
+  const auto for_each_vector = [&](const auto& body) LAYERKIT_INLINE_LAMBDA {
+    const Index end = std::min(vectors.end * kLanes, block.end_column);
+    Index column = vectors.first * kLanes, index = 0;
+    for (; column + kLanes <= end; column += kLanes) body(index++, column, kLanes);
+    if (column < end) body(index, column, end - column);
+  };
+  const Index quick_rows = m.mask ? 0 : block.rows / kRowsAtOnce * kRowsAtOnce, width = m.width;
+  for_each_vector([&](Index index, Index column, Index lanes) LAYERKIT_INLINE_LAMBDA {
+    partials[index] = {reduction.centre(block, column, lanes), splat(quick_rows), Vec{}, Vec{}};
+  });
+  for (Index row = 0; row < quick_rows; row += kRowsAtOnce) {
+    for_each_vector([&](Index index, Index column, Index lanes) LAYERKIT_INLINE_LAMBDA {
+      Partial& partial = partials[index];
+      const Index at = block.first + row * width + column;
+      Terms sums = reduction.terms(at, lanes, partial.centre);
+      unrolled<kRowsAtOnce - 1>([&](auto step) LAYERKIT_INLINE_LAMBDA {
+        const Terms terms = reduction.terms(at + (step + 1) * width, lanes, partial.centre);
+        sums = {sums.plain + terms.plain, sums.weighted + terms.weighted};
+      });
+      partial.plain += sums.plain;
+      partial.weighted += sums.weighted;
+    });
   }
-};
+  for (Index row = quick_rows; row < block.rows; ++row) {
+    for_each_vector([&](Index index, Index column, Index lanes) LAYERKIT_INLINE_LAMBDA {
+      Partial& partial = partials[index];
+      const Index at = block.first + row * width + column;
+      const Terms terms = reduction.terms(at, lanes, partial.centre);
+      const IntVec visible = m.visible(at, lanes);
+      partial.count += keep(visible, splat(1));
+      partial.plain += keep(visible, terms.plain);
+      partial.weighted += keep(visible, terms.weighted);
+    });
+  }
+  for_each_vector(
+      [&](Index index, Index, Index) { totals[index].merge(Total::of(partials[index])); });
+}
 
-struct Matrices {
-  explicit Matrices(const Call& call)
-      : columns(call.inputs[0].shape.back()),
-        samples(call.results[0].size() / columns),
-        size(call.inputs[0].size() / samples),
-        width(folded_width(columns, size)) {}
-
-  Index columns, samples, size, width;
-};
-
-// Reduces each run of `group` columns to a Total<double>. `of_block` gives the Total<Doubles> of a
-// Block, and Total::merge joins two. `finish(index, total)` takes the result for each column.
-template <template <typename> class Total, typename OfBlock, typename Finish>
-void reduce_columns(const Call& call, Index group, const uint8_t* mask, const OfBlock& of_block,
-                    const Finish& finish) {
-  const Matrices m(call);
+// Reduces each run of `group` columns. `finish(index, total)` takes the result for each column.
+template <typename Reduction, typename Finish>
+void reduce_columns(const Workers& workers, const Matrices& m, Index group,
+                    const Reduction& reduction, const Finish& finish) {
+  using Total = typename Reduction::template Total<Doubles>;
   const Index rows = m.size / m.width, leftover = m.size % m.width;
   const Index vectors = ceil_div(m.width, kLanes), strips = ceil_div(m.width, kMostTaskColumns);
   const Index slices =
       std::clamp<Index>(m.size / strips / kLeastTaskFloats, 1, ceil_div(kMostSlices, strips));
 
-  const auto sum_part = [&](Index sample, Index slice, Index strip, Total<Doubles>* total) {
+  const auto sum_part = [&](Index sample, Index slice, Index strip, Total* totals) {
     const Range own_rows = part_of(rows, slices, slice), own = part_of(vectors, strips, strip);
     // On the stack, so that no two threads write to one cache line.
-    Total<Doubles> running[kMostTaskColumns / kLanes] = {};
+    Total running[kMostTaskColumns / kLanes];
+    std::fill_n(running, own.size(), Total{});
     const auto add = [&](Index row, Index count, Index end_column) {
-      for (Index vector = own.first; vector < own.end; ++vector) {
-        const Index column = vector * kLanes, lanes = std::min(kLanes, end_column - column);
-        if (lanes <= 0) break;
-        const Index first = sample * m.size + row * m.width + column;
-        running[vector - own.first].merge(
-            of_block(Block{first, m.width, count, lanes, sample, column, mask}));
-      }
+      const Block block{sample, sample * m.size + row * m.width, count, end_column};
+      add_block(m, reduction, block, own, running);
     };
     for (Index row = own_rows.first; row < own_rows.end; row += kBlockRows) {
       add(row, std::min(kBlockRows, own_rows.end - row), m.width);
     }
     if (slice + 1 == slices) add(rows, 1, leftover);
-    std::copy_n(running, own.size(), total + slice * vectors + own.first);
+    std::copy_n(running, own.size(), totals + slice * vectors + own.first);
   };
-  const auto finish_sample = [&](Index sample, Total<Doubles>* total) {
+  const auto finish_sample = [&](Index sample, Total* totals) {
     for (Index slice = 1; slice < slices; ++slice) {
-      for (Index v = 0; v < vectors; ++v) total[v].merge(total[slice * vectors + v]);
+      for (Index v = 0; v < vectors; ++v) totals[v].merge(totals[slice * vectors + v]);
     }
     for (Index first = 0; first < m.columns; first += group) {
-      Total<double> result{};
+      typename Reduction::template Total<double> result{};
       for (Index copy = first; copy < m.width; copy += m.columns) {
         for (Index at = copy; at < copy + group; ++at) {
-          result.merge(total[at / kLanes].lane(at % kLanes));
+          result.merge(totals[at / kLanes].lane(at % kLanes));
         }
       }
       for (Index at = first; at < first + group; ++at) finish(sample * m.columns + at, result);
@@ -129,113 +153,134 @@ void reduce_columns(const Call& call, Index group, const uint8_t* mask, const Of
   // Small samples go whole, several to a task.
   if (m.size < kLeastTaskFloats) {
     const Index tasks = ceil_div(m.samples, kLeastTaskFloats / std::max(m.size, m.width) + 1);
-    std::vector<Total<Doubles>> totals(call.workers.count(tasks) * vectors);
-    call.workers.parallel_for(tasks, [&](Index task, Index worker) {
+    std::vector<Total> totals(workers.count(tasks) * vectors);
+    workers.parallel_for(tasks, [&](Index task, Index worker) {
       const Range own = part_of(m.samples, tasks, task);
-      Total<Doubles>* total = &totals[worker * vectors];
+      Total* own_totals = &totals[worker * vectors];
       for (Index sample = own.first; sample < own.end; ++sample) {
-        for (Index strip = 0; strip < strips; ++strip) sum_part(sample, 0, strip, total);
-        finish_sample(sample, total);
+        for (Index strip = 0; strip < strips; ++strip) sum_part(sample, 0, strip, own_totals);
+        finish_sample(sample, own_totals);
       }
     });
     return;
   }
-  std::vector<Total<Doubles>> totals(m.samples * slices * vectors);
+  std::vector<Total> totals(m.samples * slices * vectors);
   const auto totals_of = [&](Index sample) { return &totals[sample * slices * vectors]; };
   // Backwards: the op before this one left the end in the cache, and the next one wants the start.
   const Index tasks = m.samples * slices * strips;
-  call.workers.parallel_for(tasks, [&](Index turn, Index) {
+  workers.parallel_for(tasks, [&](Index turn, Index) {
     const Index task = tasks - 1 - turn, sample = task / strips / slices;
     sum_part(sample, task / strips % slices, task % strips, totals_of(sample));
   });
   for (Index sample = 0; sample < m.samples; ++sample) finish_sample(sample, totals_of(sample));
 }
 
-template <typename T>
+// Deviations are taken from one of the block's own entries. That entry's distance from the mean is
+// part of the variance, so subtracting its square cancels no more than kBlockRows times the result.
 struct Moments {
-  T count, mean, squares;
+  Matrices m;
+  const float* x;
 
-  // Chan et al. 1979. The tiny term keeps 0 / 0 away, and is lost on any other count.
-  LAYERKIT_INLINE void merge(const Moments& other) {
-    const T share = other.count / (count + other.count + 1e-30), gap = other.mean - mean;
-    squares += other.squares + gap * gap * count * share;
-    mean += gap * share;
-    count += other.count;
+  LAYERKIT_INLINE Vec centre(const Block& block, Index column, Index lanes) const {
+    if (!m.mask) return load(x + block.first + column, lanes);
+    Vec entry{};
+    for (Index row = 0, at = block.first + column; row < block.rows; ++row, at += m.width) {
+      entry = m.visible(at, lanes) ? load(x + at, lanes) : entry;
+    }
+    return entry;
   }
-  Moments<double> lane(Index index) const { return {count[index], mean[index], squares[index]}; }
+  LAYERKIT_INLINE Terms terms(Index at, Index lanes, Vec centre) const {
+    const Vec deviation = stream(x + at, lanes, m.ahead) - centre;
+    return {deviation, deviation * deviation};
+  }
+
+  template <typename T>
+  struct Total {
+    T count, mean, squares;
+
+    static LAYERKIT_INLINE Total of(const Partial& sums) {
+      const Vec offset = sums.count > 0 ? sums.plain / sums.count : Vec{};
+      const Vec squares = sums.weighted - offset * sums.plain;
+      return {widen(sums.count), widen(sums.centre) + widen(offset), widen(squares)};
+    }
+    // Chan et al. 1979. The tiny term keeps 0 / 0 away, and is lost on any other count.
+    LAYERKIT_INLINE void merge(const Total& other) {
+      const T share = other.count / (count + other.count + 1e-30), gap = other.mean - mean;
+      squares += other.squares + gap * gap * count * share;
+      mean += gap * share;
+      count += other.count;
+    }
+    Total<double> lane(Index index) const { return {count[index], mean[index], squares[index]}; }
+  };
 };
 
-template <typename T>
-struct Sums {
-  T plain, weighted;
+struct ColumnSums {
+  Index ahead;
+  const float* x;
 
-  LAYERKIT_INLINE void merge(const Sums& other) {
-    plain += other.plain;
-    weighted += other.weighted;
+  LAYERKIT_INLINE Vec centre(const Block&, Index, Index) const { return Vec{}; }
+  LAYERKIT_INLINE Terms terms(Index at, Index lanes, Vec) const {
+    return {stream(x + at, lanes, ahead), Vec{}};
   }
-  Sums<double> lane(Index index) const { return {plain[index], weighted[index]}; }
+
+  template <typename T>
+  struct Total {
+    T plain, weighted;
+
+    static LAYERKIT_INLINE Total of(const Partial& sums) {
+      return {widen(sums.plain), widen(sums.weighted)};
+    }
+    LAYERKIT_INLINE void merge(const Total& other) {
+      plain += other.plain;
+      weighted += other.weighted;
+    }
+    Total<double> lane(Index index) const { return {plain[index], weighted[index]}; }
+  };
 };
 
-const uint8_t* optional_mask(const Call& call, size_t index) {
-  return index < call.inputs.size() ? call.inputs[index].as<uint8_t>() : nullptr;
-}
+struct GradientSums : ColumnSums {
+  const float* dy;
+  const Scratch<>& means;
+
+  LAYERKIT_INLINE Vec centre(const Block& block, Index column, Index lanes) const {
+    return load(means.part(block.sample) + column, lanes);
+  }
+  LAYERKIT_INLINE Terms terms(Index at, Index lanes, Vec mean) const {
+    const Vec gradient = stream(dy + at, lanes, ahead);
+    return {gradient, gradient * (stream(x + at, lanes, ahead) - mean)};
+  }
+};
 
 // x, [mask] -> mean, var. The option is how many neighbouring columns share their statistics.
 void moments(const Call& call) {
-  const float* x = call.inputs[0].as();
-  reduce_columns<Moments>(
-      call, call.options[0], optional_mask(call, 1),
-      [=](const Block& block) LAYERKIT_INLINE_LAMBDA {
-        const Vec count = block.count(), inverse = count > 0 ? 1 / count : Vec{};
-        const Vec mean =
-            block.sum([&](Index at, Index n) { return stream(x + at, n, block.pitch); }) * inverse;
-        const Vec squares = block.sum([=](Index at, Index n) {
-          const Vec deviation = load(x + at, n) - mean;
-          return deviation * deviation;
-        });
-        return Moments<Doubles>{widen(count), widen(mean), widen(squares)};
-      },
-      [&](Index index, const Moments<double>& total) {
-        call.results[0].as()[index] = total.mean;
-        call.results[1].as()[index] = total.squares / std::max(total.count, 1.0);
-      });
+  const Matrices m(call, 1);
+  reduce_columns(call.workers, m, call.options[0], Moments{m, call.inputs[0].as()},
+                 [&](Index index, const auto& total) {
+                   call.results[0].as()[index] = total.mean;
+                   call.results[1].as()[index] = total.squares / std::max(total.count, 1.0);
+                 });
 }
 
 // dy, x, mean, [mask] -> Σ dy, Σ dy (x - mean)
 void gradient_sums(const Call& call) {
-  const float *dy = call.inputs[0].as(), *x = call.inputs[1].as();
-  const Matrices m(call);
+  const Matrices m(call, 3);
   const Scratch means(m.width, m.samples);
   for (Index sample = 0; sample < m.samples; ++sample) {
     fold(call.inputs[2].as() + sample * m.columns, m.columns, means.part(sample), m.width);
   }
-  reduce_columns<Sums>(
-      call, 1, optional_mask(call, 3),
-      [&](const Block& block) LAYERKIT_INLINE_LAMBDA {
-        const Vec mean = load(means.part(block.sample) + block.column, block.lanes);
-        const Vec weighted = block.sum([&](Index at, Index n) LAYERKIT_INLINE_LAMBDA {
-          return stream(dy + at, n, block.pitch) * (stream(x + at, n, block.pitch) - mean);
-        });
-        const Vec plain = block.sum([=](Index at, Index n) { return load(dy + at, n); });
-        return Sums<Doubles>{widen(plain), widen(weighted)};
-      },
-      [&](Index index, const Sums<double>& total) {
-        call.results[0].as()[index] = total.plain;
-        call.results[1].as()[index] = total.weighted;
-      });
+  const GradientSums sums{{m.ahead, call.inputs[1].as()}, call.inputs[0].as(), means};
+  reduce_columns(call.workers, m, 1, sums, [&](Index index, const auto& total) {
+    call.results[0].as()[index] = total.plain;
+    call.results[1].as()[index] = total.weighted;
+  });
 }
 
 // x -> Σ x
 void column_sums(const Call& call) {
-  const float* x = call.inputs[0].as();
-  reduce_columns<Sums>(
-      call, 1, nullptr,
-      [=](const Block& block) LAYERKIT_INLINE_LAMBDA {
-        const Vec sum =
-            block.sum([&](Index at, Index n) { return stream(x + at, n, block.pitch); });
-        return Sums<Doubles>{widen(sum), {}};
-      },
-      [&](Index index, const Sums<double>& total) { call.results[0].as()[index] = total.plain; });
+  const Matrices m(call, 1);
+  reduce_columns(
+      call.workers, m, 1, ColumnSums{m.ahead, call.inputs[0].as()},
+      [&](Index index, const auto& total) { call.results[0].as()[index] = total.plain; });
 }
 
 LAYERKIT_KERNEL(moments);
