@@ -21,7 +21,8 @@ Array = jax.Array
 
 # More taps than this would take longer to compile, one by one, than they save.
 _MOST_UNROLLED_TAPS = 128
-# Below so many channels, a 2D convolution gains from having the depth taps as channels too.
+# Below so many channels, a 2D convolution gains from having the depth taps as channels too. Above,
+# three 2D convolutions of a large volume take twice as long as one in 3D.
 _FEW_CHANNELS = 16
 # From so many channels on, XLA's own kernel gradient is as fast as matrix products.
 _MANY_CHANNELS = 64
@@ -35,7 +36,8 @@ def conv(spec: ConvSpec, x: Array, kernel: Array, bias: Array | None) -> Array:
         terms = [_under_tap(geometry, padded, t) * weights[t] for t in np.ndindex(geometry.window)]
         return definition.add_bias(sum(terms[1:], terms[0]), bias)
     depth = geometry.axes[0]
-    if spec.groups > 1 or depth.stride > 1 or depth.window > _MOST_UNROLLED_TAPS:
+    most_taps = _MOST_UNROLLED_TAPS if x.shape[-1] <= _FEW_CHANNELS else 2
+    if spec.groups > 1 or depth.stride > 1 or depth.window > most_taps:
         return definition.conv(spec, x, kernel, bias)
 
     padded = _pad(geometry, x)
