@@ -12,6 +12,8 @@ jax.config.update("jax_num_cpu_devices", 2)
 # Nearly all of the suite's time is compilation.
 jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_traceback_in_locations_limit", 0)
+# PyTorch's idle threads would spin on the cores of the other test processes.
+os.environ["OMP_NUM_THREADS"] = "1"
 gc.set_threshold(100_000, 20, 100)
 if jax.__version_info__[:2] == (0, 10):
     # The older code generator is a quarter quicker. Later versions abort on this flag.

@@ -9,6 +9,21 @@ import numpy as np
 import pytest
 
 
+class _Peer:
+    """A module that is imported at first use, so that just the tests that need it can skip."""
+
+    def __init__(self, name):
+        self._name = name
+
+    def __getattr__(self, attribute):
+        if attribute.startswith("_") or attribute == "pytestmark":
+            raise AttributeError(attribute)
+        return getattr(pytest.importorskip(self._name), attribute)
+
+
+torch, F = _Peer("torch"), _Peer("torch.nn.functional")
+
+
 def reference_cases(name):
     """The cases of `tests/data/<name>.npz`, as pytest parameters that are dicts of arrays."""
     cases = collections.defaultdict(dict)

@@ -3,14 +3,11 @@
 import dataclasses
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from hypothesis import strategies as st
 
-from tests.support import normal
+from tests.support import F, normal, torch
 
 # Its threads would spin against those of the other test processes.
-torch.set_num_threads(1)
 
 
 def channels_first(tensor):

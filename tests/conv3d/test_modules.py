@@ -5,8 +5,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
-import torch.nn.functional as F
 from flax import linen as nn
 from flax import nnx
 
@@ -14,7 +12,7 @@ import layerkit
 from layerkit import linen
 from layerkit.conv3d import avg_pool3d, max_pool3d
 from tests.conv3d.oracles import channels_first, channels_last
-from tests.support import assert_close, normal
+from tests.support import F, assert_close, normal, torch
 
 X = normal((2, 5, 6, 7, 4))
 WINDOW = (2, 3, 4)

@@ -6,15 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
-import torch.nn.functional as F
 from flax import linen as nn
 from hypothesis import given
 from hypothesis import strategies as st
 
 from layerkit.conv3d import avg_pool3d, max_pool3d, max_unpool3d
 from tests.conv3d.oracles import channels_first, channels_last, torch_output_and_gradients, triples
-from tests.support import assert_close, normal, output_and_gradients, reference_cases
+from tests.support import F, assert_close, normal, output_and_gradients, reference_cases, torch
 
 
 def check_reference(function, case, **options):

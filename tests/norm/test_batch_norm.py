@@ -6,8 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
-import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from jax.sharding import AxisType
@@ -15,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 from layerkit.norm import batch_norm_inference, batch_norm_train
 from tests.conv3d.oracles import channels_first, channels_last, torch_output_and_gradients
-from tests.support import assert_close, normal, output_and_gradients, reference_cases
+from tests.support import F, assert_close, normal, output_and_gradients, reference_cases, torch
 
 
 @pytest.mark.parametrize("case", reference_cases("batch_norm"))

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch.nn.functional as F
 from flax import linen as nn
 from flax import nnx
 from hypothesis import example, given, settings
@@ -18,7 +17,7 @@ from layerkit import linen
 from layerkit.norm import group_norm
 from layerkit.relevance import epsilon_plus, explain
 from tests.conv3d.oracles import channels_first, channels_last, torch_output_and_gradients
-from tests.support import assert_close, normal, output_and_gradients
+from tests.support import F, assert_close, normal, output_and_gradients
 
 X = 2 + 3 * normal((2, 3, 4, 5, 6))
 RANDOM = {"scale_init": nn.initializers.normal(1.0), "bias_init": nn.initializers.normal(1.0)}

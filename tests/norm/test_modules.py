@@ -5,13 +5,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
 from flax import linen as nn
 from flax import nnx
 
 import layerkit
 from layerkit import linen
-from tests.support import assert_close, normal
+from tests.support import assert_close, normal, torch
 
 BATCHES = 2 + 3 * normal((3, 4, 3, 5, 3))
 OPTIONS = [

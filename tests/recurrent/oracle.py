@@ -7,7 +7,8 @@ import functools
 
 import jax
 import numpy as np
-import torch
+
+from tests.support import torch
 
 
 def _step(cell, params, state, x):

@@ -5,16 +5,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
 from flax import nnx
 from flax.traverse_util import flatten_dict
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import layerkit
 from layerkit import linen
 from layerkit.recurrent import LSTMParams, LSTMState, lstm
 from tests.recurrent import samples
-from tests.support import assert_close, normal
+from tests.support import assert_close, normal, torch
 
 X = normal((3, 6, 2))
 LENGTHS = np.array([4, 6, 1])
@@ -66,10 +64,15 @@ def test_a_deep_bidirectional_stack_matches_pytorch(name):
         return parts[::-1] if name == "LSTM" else parts[0]
 
     with torch.no_grad():
-        packed = pack_padded_sequence(torch.tensor(X), LENGTHS, True, enforce_sorted=False)
+        packed = torch.nn.utils.rnn.pack_padded_sequence(
+            torch.tensor(X), LENGTHS, True, enforce_sorted=False
+        )
         packed, their_state = theirs(packed, as_theirs(start))
     outputs, state = nnx.jit(lambda model: model(X, start, lengths=LENGTHS))(model)
-    assert_close((outputs, as_theirs(state)), (pad_packed_sequence(packed, True)[0], their_state))
+    assert_close(
+        (outputs, as_theirs(state)),
+        (torch.nn.utils.rnn.pad_packed_sequence(packed, True)[0], their_state),
+    )
 
 
 def test_parameter_names_are_the_checkpoint_format():

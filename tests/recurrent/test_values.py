@@ -4,16 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
 from flax import linen
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from layerkit.recurrent import GRUParams, LSTMParams, LSTMState, gru, lstm, rnn
 from tests.recurrent import oracle, samples
 from tests.recurrent.samples import random_flags
-from tests.support import assert_close, normal, output_and_gradients, reference_cases
+from tests.support import assert_close, normal, output_and_gradients, reference_cases, torch
 
 
 def check_against_oracle(cell, implementation, inputs, **options):
@@ -147,8 +145,10 @@ def test_matches_pytorch_on_packed_sequences(cell, either_implementation):
     values = params.input_kernel.T, params.hidden_kernel.T, params.bias, hidden_bias
     module.load_state_dict(dict(zip(module.state_dict(), map(torch.tensor, values), strict=True)))
     their_x = torch.tensor(x, requires_grad=True)
-    packed, state = module(pack_padded_sequence(their_x, lengths, True, enforce_sorted=False))
-    outputs, _ = pad_packed_sequence(packed, batch_first=True)
+    packed, state = module(
+        torch.nn.utils.rnn.pack_padded_sequence(their_x, lengths, True, enforce_sorted=False)
+    )
+    outputs, _ = torch.nn.utils.rnn.pad_packed_sequence(packed, batch_first=True)
     hidden = (state[0] if cell == "lstm" else state)[0]
     ((outputs * torch.tensor(cotangent)).sum() + hidden.sum()).backward()
     gradients = [weight.grad.numpy().T for weight in module.parameters()]

@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
 from flax import nnx
 
 import layerkit
 from layerkit import relevance
 from tests.relevance.zennit_peer import import_zennit
 
+torch = pytest.importorskip("torch")
 zennit = import_zennit()
 
 
