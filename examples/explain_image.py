@@ -11,7 +11,6 @@ import argparse
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 import skimage.data
@@ -21,6 +20,7 @@ from PIL import Image, ImageOps
 from safetensors.numpy import load_file
 from tqdm import tqdm
 
+from layerkit.interop import load_torch
 from layerkit.relevance import explain, perturbation_area, perturbation_curve
 from layerkit.relevance.plots import plot_heatmap
 
@@ -71,14 +71,8 @@ class ResNet18(nnx.Module):
 
 def load_model() -> ResNet18:
     weights = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
-    names = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
     model = nnx.eval_shape(lambda: ResNet18(nnx.Rngs(0)))
-    for (*module, name), variable in nnx.to_flat_state(nnx.state(model)):
-        array = weights[".".join([*map(str, module), names.get(name, name)])]
-        # PyTorch keeps a kernel's output and input channels first, and Flax last.
-        variable.set_value(
-            jnp.array(np.moveaxis(array, (0, 1), (-1, -2)) if name == "kernel" else array)
-        )
+    load_torch(model, weights)
     model.eval()
     return model
 

@@ -17,6 +17,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
+from layerkit.interop import load_torch
 from layerkit.relevance import epsilon_plus, explain
 from layerkit.relevance.plots import tokens_html
 
@@ -60,19 +61,16 @@ class DistilBert(nnx.Module):
         return self.classifier(nnx.relu(self.pre_classifier(x[:, 0])))
 
 
-def load_model() -> DistilBert:
-    stored = load_file(hf_hub_download(REPOSITORY, "model.safetensors"))
+def rename(key: str) -> str:
+    """Drops the levels that this model lacks, and gives attention Flax's names."""
     wrappers = ("distilbert", "embeddings", "transformer", "ffn")
-    weights = {
-        tuple(p for p in key.split(".") if p not in wrappers): a for key, a in stored.items()
-    }
-    names = {"query": "q_lin", "key": "k_lin", "value": "v_lin", "out": "out_lin"}
-    names |= dict.fromkeys(("kernel", "scale", "embedding"), "weight")
+    names = {"q_lin": "query", "k_lin": "key", "v_lin": "value", "out_lin": "out"}
+    return ".".join(names.get(part, part) for part in key.split(".") if part not in wrappers)
+
+
+def load_model() -> DistilBert:
     model = nnx.eval_shape(lambda: DistilBert(nnx.Rngs(0)))
-    for path, variable in nnx.to_flat_state(nnx.state(model)):
-        array = weights[tuple(names.get(part, str(part)) for part in path)]
-        array = array.T if path[-1] == "kernel" else array
-        variable.set_value(jnp.array(array.reshape(variable.shape)))
+    load_torch(model, load_file(hf_hub_download(REPOSITORY, "model.safetensors")), rename=rename)
     model.eval()
     return model
 

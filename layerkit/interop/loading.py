@@ -1,0 +1,164 @@
+"""Matches a state dict to a module's variables, and fills them only if all of it fits."""
+
+import collections
+import fnmatch
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from layerkit.interop.layouts import Source, sources
+
+# For each key of the module, the entries of the state dict that claim it.
+Claims = dict[str, dict[str, np.ndarray]]
+
+
+def load_torch(
+    module: nnx.Module,
+    state_dict: Mapping[str, Any],
+    *,
+    prefix: str = "",
+    rename: Callable[[str], str] | None = None,
+    ignore: str | Iterable[str] = (),
+) -> None:
+    """Fills an NNX module in place from PyTorch's names and layouts.
+
+    It knows layerkit's modules, and Flax's `Linear`, `LinearGeneral`, `Conv`, `ConvTranspose`,
+    `Embed`, `PReLU` and norms. Any other variable is copied as it is, from the key of its own name.
+    Attribute names and list indices make up the keys, and `nnx.Sequential` counts as a list.
+
+    A variable that has several keys, because the module shares it or `rename` merges them, needs
+    just one. Those that are given must be equal.
+
+    Args:
+      module: keeps its types and shardings. It may be abstract, from `nnx.eval_shape`.
+      state_dict: maps keys to arrays or tensors, as `safetensors.numpy.load_file` returns.
+      prefix: only the keys under it are read, and it is cut off before the next two apply.
+      rename: turns a key of `state_dict` into the module's.
+      ignore: glob patterns. A key of `state_dict` that matches is not read, and a variable whose
+        key matches keeps its value if nothing else supplies it.
+
+    Raises:
+      ValueError: lists every missing, unused and misshapen key. Nothing has been changed.
+
+    Examples:
+      >>> model = nnx.Sequential(nnx.relu, nnx.Linear(2, 1, rngs=nnx.Rngs(0)))
+      >>> load_torch(model, {"1.weight": np.array([[2.0, 3.0]]), "1.bias": np.array([1.0])})
+      >>> model(jnp.ones(2)).tolist()
+      [6.0]
+    """
+    _check_arguments(module, state_dict, prefix, rename)
+    patterns = ["*num_batches_tracked", *([ignore] if isinstance(ignore, str) else ignore)]
+    if any(str(key).startswith(f"{prefix}.") for key in state_dict):
+        prefix += "."
+
+    def is_ignored(key: str) -> bool:
+        names = key, prefix + key
+        return any(fnmatch.fnmatchcase(name, pattern) for name in names for pattern in patterns)
+
+    claims: Claims = collections.defaultdict(dict)
+    for key in state_dict:
+        if str(key).startswith(prefix) and not is_ignored(own := str(key).removeprefix(prefix)):
+            array = _as_numpy(key, state_dict[key])
+            claims[_renamed(own, rename)][key] = array
+
+    by_variable = collections.defaultdict(list)
+    for source in sources(module):
+        by_variable[id(source.variable)].append(source)
+    known = {key for options in by_variable.values() for source in options for key in source.keys}
+    problems = [f"unused: {_label(key, claims)}" for key in claims if key not in known]
+    values = [_value(options, claims, is_ignored, problems) for options in by_variable.values()]
+    if problems:
+        under = f" under prefix {prefix!r}" if prefix else ""
+        raise ValueError(
+            f"load_torch: state_dict{under} does not fit the {type(module).__name__}, which is "
+            "unchanged. Match the names with prefix= or rename=, or skip keys with ignore=.\n  "
+            + "\n  ".join(problems)
+        )
+    for (source, *_), value in zip(by_variable.values(), values, strict=True):
+        if value is not None:
+            source.variable.set_value(_like(source.variable.get_value(), value))
+
+
+def _check_arguments(module: Any, state_dict: Any, prefix: Any, rename: Any) -> None:
+    needs = [
+        ("module", module, nnx.Module, "an NNX module. For Linen, load its NNX twin first"),
+        ("state_dict", state_dict, Mapping, "model.state_dict(), or safetensors' load_file(path)"),
+        ("prefix", prefix, str, "a string such as 'module.'"),
+        ("rename", rename or str, Callable, "a function from one key to another"),
+    ]
+    for name, value, kind, remedy in needs:
+        if not isinstance(value, kind):  # type: ignore[arg-type]
+            raise TypeError(f"load_torch: {name} is a {type(value).__name__}. Pass {remedy}.")
+
+
+def _renamed(key: str, rename: Callable[[str], str] | None) -> str:
+    new = rename(key) if rename else key
+    if not isinstance(new, str):
+        raise TypeError(
+            f"load_torch: rename({key!r}) returned {new!r}. Return a key, or skip it with ignore=."
+        )
+    return new
+
+
+def _as_numpy(key: str, value: Any) -> np.ndarray:
+    if isinstance(value, Mapping):
+        raise TypeError(
+            f"load_torch: state_dict[{key!r}] is itself a mapping, as in a training checkpoint. "
+            "Pass the entry that holds the weights."
+        )
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        # NumPy cannot take PyTorch's bfloat16.
+        value = (value.float() if value.element_size() < 4 else value).numpy()
+    array = np.asarray(value)
+    # Biases are summed, which half types would round.
+    return array.astype(np.float32) if array.itemsize == 2 and array.dtype.kind in "fV" else array
+
+
+def _label(key: str, claims: Claims) -> str:
+    stored = ", ".join(claims[key])
+    return key if stored == key else f"{key} (from {stored})"
+
+
+def _value(
+    options: list[Source], claims: Claims, is_ignored: Callable[[str], bool], problems: list[str]
+) -> np.ndarray | None:
+    """One variable's new value. What stands in the way goes to `problems`."""
+    given = [source for source in options if all(key in claims for key in source.keys)]
+    if not given:
+        absent = [key for key in options[0].keys if key not in claims]
+        excused = any(is_ignored(key) for source in options for key in source.keys)
+        problems += [] if excused else [f"missing: {key}, {options[0].shape}" for key in absent]
+        return None
+    misshapen = [
+        f"misshapen: {stored} is {array.shape}, but must be {source.shape}"
+        for source in given
+        for key in source.keys
+        for stored, array in claims[key].items()
+        if array.shape != source.shape
+    ]
+    if misshapen:
+        problems += misshapen
+        return None
+    values = [s.convert(*(next(iter(claims[key].values())) for key in s.keys)) for s in given]
+    keys = [key for source in given for key in source.keys]
+    if not all(map(_are_equal, [values, *(list(claims[key].values()) for key in keys)])):
+        labels = " and ".join(_label(key, claims) for key in keys)
+        problems.append(f"different values for one variable: {labels}")
+    return values[0]
+
+
+def _are_equal(arrays: list[np.ndarray]) -> bool:
+    return all(np.array_equal(arrays[0], other, equal_nan=True) for other in arrays[1:])
+
+
+def _like(old: Any, value: np.ndarray) -> jax.Array:
+    """A copy of `value`, so that it does not follow a tensor that PyTorch goes on training."""
+    new = jnp.array(value, old.dtype)
+    sharding = getattr(old, "sharding", None)
+    on_mesh = isinstance(getattr(sharding, "mesh", None), jax.sharding.Mesh)
+    return jax.device_put(new, sharding) if on_mesh else new
