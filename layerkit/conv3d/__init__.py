@@ -1,6 +1,7 @@
 """Convolution and pooling over volumes of shape `(*batch, D, H, W, C)`."""
 
 from layerkit.conv3d.convolution.functions import conv3d, conv3d_kernel_grad, conv_transpose3d
+from layerkit.conv3d.patches import sliding_window
 from layerkit.conv3d.pooling.functions import avg_pool3d, max_pool3d, max_unpool3d
 
 __all__ = [
@@ -10,4 +11,5 @@ __all__ = [
     "conv_transpose3d",
     "max_pool3d",
     "max_unpool3d",
+    "sliding_window",
 ]

@@ -1,0 +1,154 @@
+"""`sliding_window` against a loop in NumPy."""
+
+import itertools
+
+import chex
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import layerkit
+from layerkit.conv3d import sliding_window
+from tests.conv3d.oracles import triples
+from tests.support import assert_close, normal
+
+X = normal((2, 9, 6, 7, 2))
+
+
+def sees_its_patch(patches):
+    """Every output depends on where the patch lies, so any misplaced one shows."""
+    return patches[..., :1] * patches.mean((1, 2, 3), keepdims=True) + patches.cumsum(2)
+
+
+def looped(x, window, overlap, blending):
+    size = x.shape[1:4]
+    lacking = np.maximum(np.subtract(window, size), 0)
+    x = np.pad(x, [(0, 0), *zip(lacking // 2, lacking - lacking // 2, strict=True), (0, 0)])
+    starts = []
+    for room, length in zip(np.subtract(x.shape[1:4], window), window, strict=True):
+        count = int(np.ceil(room / max(int(length * (1 - overlap)), 1)))
+        starts.append([round(i * (room / max(count, 1))) for i in range(count + 1)])
+    offsets = np.moveaxis(np.indices(window), 0, -1) - (np.array(window) - 1) / 2
+    weight = np.exp(-32 * np.sum((offsets / window) ** 2, -1, keepdims=True))
+    weight = weight if blending == "gaussian" else np.ones_like(weight)
+    total, norm = np.zeros(x.shape), np.zeros(x.shape)
+    for corner in itertools.product(*starts):
+        box = slice(None), *(slice(at, at + n) for at, n in zip(corner, window, strict=True))
+        total[box] += weight * sees_its_patch(x[box])
+        norm[box] += weight
+    kept = (slice(at, at + n) for at, n in zip(lacking // 2, size, strict=True))
+    return (total / norm)[:, *kept]
+
+
+@settings(max_examples=10)
+@given(
+    size=triples(1, 11),
+    window=triples(1, 6),
+    overlap=st.sampled_from([0, 0.25, 0.5, 0.75]),
+    batch_size=st.integers(1, 7),
+    blending=st.sampled_from(["gaussian", "constant"]),
+)
+def test_matches_a_loop(size, window, overlap, batch_size, blending):
+    x, options = normal((2, *size, 2)), {"overlap": overlap, "blending": blending}
+    actual = sliding_window(sees_its_patch, x, window, batch_size=batch_size, **options)
+    assert_close(actual, looped(x, window, **options))
+
+
+def test_transformations():
+    def loss(x):
+        return jnp.sum(sliding_window(sees_its_patch, x, 4, batch_size=5) ** 2)
+
+    def exact(x):
+        return np.sum(looped(x, (4, 4, 4), 0.5, "gaussian") ** 2)
+
+    step = 1e-4 * normal(X.shape, seed=1, dtype=np.float64)
+    values, gradient = jax.jit(jax.vmap(jax.value_and_grad(loss)))(X)
+    assert_close(values.sum(), exact(X))
+    assert_close(np.vdot(gradient, step), (exact(X + step) - exact(X - step)) / 2, 1e-4)
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
+    specs = {"in_specs": jax.P("data"), "out_specs": jax.P("data")}
+    assert_close(jax.jit(jax.shard_map(lambda x: loss(x)[None], mesh=mesh, **specs))(X), values)
+
+
+def test_a_module_compiles_once_for_all_volumes_and_weights():
+    traces = []
+
+    class Counted(layerkit.Conv3D):
+        def __call__(self, x):
+            traces.append(x.shape)
+            return super().__call__(x)
+
+    model = Counted(2, 3, 1, use_bias=False, rngs=nnx.Rngs(0))
+    for x in (X, X[0, :5, :3]):
+        model.kernel[...] += 1
+        assert_close(sliding_window(model, x, 4, batch_size=3), x @ model.kernel[0, 0, 0])
+    assert traces == [(3, 4, 4, 4, 2)]
+
+
+def test_a_function_is_traced_once_and_sees_new_weights():
+    model = nnx.Linear(2, 3, rngs=nnx.Rngs(0))
+    chex.clear_trace_counter()
+    predict = chex.assert_max_traces(lambda patches: model(patches), n=2)
+    for _ in range(2):
+        model.bias[...] += 1
+        assert_close(sliding_window(predict, X, 4), model(X))
+
+
+def test_equinox_model():
+    model = eqx.nn.Sequential([eqx.nn.Lambda(jnp.tanh), eqx.nn.Lambda(eqx.nn.PReLU(0.5))])
+    with jax.numpy_rank_promotion("allow"):
+        assert_close(sliding_window(model, X, 4), model(X))
+
+
+def test_memory_is_that_of_one_batch():
+    def scratch(size):
+        def run(x):
+            return sliding_window(lambda p: jnp.sort(p * jnp.ones((1, 1, 1, 1, 64)))[..., :1], x, 8)
+
+        lowered = jax.jit(run).lower(jax.ShapeDtypeStruct((size, size, size, 1), np.float32))
+        return lowered.compile().memory_analysis().temp_size_in_bytes
+
+    assert scratch(64) < 4 * 64**3 + 4 * (4 * 8**3 * 64)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
+def test_types_and_empty_batches(transform):
+    run = transform(lambda x: sliding_window(lambda p: p.astype(jnp.bfloat16), x, 4))
+    y = run(np.int16(X * 20))
+    assert y.dtype == jnp.bfloat16
+    np.testing.assert_array_equal(np.float32(y), np.int16(X * 20))
+    assert run(X[:0]).shape == X[:0].shape
+
+
+def in_training():
+    return layerkit.BatchNorm(2, rngs=nnx.Rngs(0))
+
+
+ERRORS = {
+    r"training mode.*eval\(\)": lambda: sliding_window(in_training(), X, 4),
+    r"overlap is 1": lambda: sliding_window(jnp.tanh, X, 4, overlap=1),
+    r"overlap must be from 0.0 to 1.0, got 50": lambda: sliding_window(jnp.tanh, X, 4, overlap=50),
+    r"unknown blending 'hann'": lambda: sliding_window(jnp.tanh, X, 4, blending="hann"),
+    r"callable.*\(model, x, window\)": lambda: sliding_window(X, X, 4),
+    r"argmax after blending": lambda: sliding_window(lambda p: p.argmax(-1), X, 4),
+    r"one array.*lambda": lambda: sliding_window(lambda p: (p, p), X, 4),
+    r"\(1, 4, 4, 4, 2\) to \(1, 2, 4, 4, 2\)": lambda: sliding_window(lambda p: p[:, :2], X, 4),
+    r"x\[\.\.\., None\]": lambda: sliding_window(jnp.tanh, X[0, ..., 0], 4),
+}
+
+
+@pytest.mark.parametrize("message", ERRORS)
+def test_errors(message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        ERRORS[message]()
+
+
+def test_training_mode_behind_a_function_is_named():
+    model = in_training()
+    with pytest.raises(ValueError, match=r"training mode.*eval\(\)"):
+        sliding_window(lambda patches: model(patches), X, 4)
