@@ -34,8 +34,8 @@ REGION_CENTRE, REGION_RADIUS = (24, -78, 14), 3
 
 
 def block(inputs: int, outputs: int, stride: int, rngs: nnx.Rngs) -> nnx.Sequential:
-    conv = layerkit.Conv3D(inputs, outputs, 3, stride, use_bias=False, rngs=rngs)
-    return nnx.Sequential(conv, layerkit.GroupNorm(outputs, 4, rngs=rngs), nnx.relu)
+    # No norm: brightness itself tells the tissues apart, and a patch's statistics would hide it.
+    return nnx.Sequential(layerkit.Conv3D(inputs, outputs, 3, stride, rngs=rngs), nnx.relu)
 
 
 class UNet(nnx.Module):
@@ -73,12 +73,7 @@ def box_around(centre: np.ndarray, shape: tuple[int, ...]) -> tuple[slice, ...]:
 def draw_batch(t1: np.ndarray, labels: np.ndarray, sites: np.ndarray, step: int):
     """A batch that depends on the step alone, so that a resumed run sees the same ones."""
     rng = np.random.default_rng(step)
-    centres = rng.choice(sites, BATCH)
-    # Some patches must show empty space, or the norms would blow its noise up into tissue.
-    centres = np.where(
-        rng.random((BATCH, 1)) < 0.2, rng.integers(t1.shape, size=(BATCH, 3)), centres
-    )
-    boxes = [box_around(centre, t1.shape) for centre in centres]
+    boxes = [box_around(centre, t1.shape) for centre in rng.choice(sites, BATCH)]
     flipped = 1 + np.flatnonzero(rng.random(3) < 0.5)
     x, y = (np.flip([volume[box] for box in boxes], flipped) for volume in (t1, labels))
     return x[..., None], y
@@ -131,7 +126,7 @@ def explain_region(model: UNet, t1: np.ndarray, centre: np.ndarray) -> np.ndarra
     ball = np.linalg.norm(np.moveaxis(np.mgrid[box], 0, -1) - centre, axis=-1) <= REGION_RADIUS
     contrast = ball[None, ..., None] * np.float32([0, -1, 1])
     # Epsilon keeps the signs of the logits, which come straight from a convolution here.
-    rules = epsilon_plus(by_name={"head": Epsilon()}, norm_shift="absorb")
+    rules = epsilon_plus(by_name={"head": Epsilon()})
     run = jax.jit(lambda m, x: explain(m, x, output_relevance=lambda y: y * contrast, rules=rules))
     relevance = np.zeros_like(t1)
     relevance[box] = run(model, t1[box][None, ..., None]).relevance[0, ..., 0]

@@ -80,7 +80,8 @@ def sliding_window(
     def step(total: jax.Array, batch: Batch) -> jax.Array:
         return _add(total, run(_cut(volumes, batch[0], window)), batch)
 
-    if isinstance(total, jax.core.Tracer) and total.size:
+    is_traced = bool(isinstance(total, jax.core.Tracer))
+    if is_traced and total.size:
         total, _ = lax.scan(lambda total, batch: (step(total, batch), None), total, batches)
     else:
         # A compiled loop would compile the model again for every size of volume.

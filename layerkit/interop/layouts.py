@@ -102,10 +102,10 @@ def _recurrent(module: RNN | LSTM | GRU, prefix: str) -> Iterator[Source]:
     else:
         stems |= {"bias": ["bias_ih", "bias_hh"]}
     for path, variable in nnx.to_flat_state(nnx.state(module, nnx.Param)):
-        layer, direction, name = path
+        layer, direction, name = parts = [str(part) for part in path]
         suffix = layer.replace("layer_", "_l") + "_reverse" * (direction == "backward")
         if name in stems:
             keys = tuple(prefix + stem + suffix for stem in stems[name])
-            yield Source(variable, keys, variable.shape[::-1], lambda *arrays: sum(arrays).T)
+            yield Source(variable, keys, variable.shape[::-1], lambda *each: np.sum(each, 0).T)
         else:
-            yield Source(variable, (prefix + ".".join(path),), variable.shape)
+            yield Source(variable, (prefix + ".".join(parts),), variable.shape)
