@@ -1,11 +1,8 @@
 // The one XLA handler. It finds a kernel by name, and runs it over the axes that vmap added.
-#if defined(__linux__)
-#include <sys/mman.h>
-#endif
-
 #include <exception>
 #include <string>
 
+#include "huge_pages.h"
 #include "kernel.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -37,21 +34,6 @@ struct MappedBuffer {
   Tensor first;
   Index slice_bytes;
 };
-
-// XLA maps its large buffers anew for every execution, and faulting them in 4 KiB at a time can
-// take as long as a convolution. NumPy gives the same advice for its own arrays.
-void ask_for_huge_pages([[maybe_unused]] const ffi::AnyBuffer& buffer) {
-#if defined(MADV_HUGEPAGE)
-  constexpr Index kHugePage = 2 << 20;
-  const Index address = reinterpret_cast<intptr_t>(buffer.untyped_data()),
-              bytes = buffer.size_bytes();
-  if (bytes < kHugePage) return;
-  // Rounded outwards: the neighbours are other buffers of the same execution, as a rule.
-  const Index first = address / kHugePage * kHugePage;
-  madvise(reinterpret_cast<void*>(first), round_up(address + bytes, kHugePage) - first,
-          MADV_HUGEPAGE);
-#endif
-}
 
 using Buffers = std::vector<MappedBuffer>;
 
@@ -95,7 +77,7 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingR
     }
     for (size_t index = 0; index < rets.size(); ++index) {
       results.emplace_back(result(index), mapped_rank);
-      ask_for_huge_pages(result(index));
+      ask_for_huge_pages(result(index).untyped_data(), result(index).size_bytes());
     }
     const Workers workers(pool.num_threads(), [&](Index, std::function<void()> task) {
       pool.Schedule(std::move(task));
