@@ -1,8 +1,21 @@
 // The products that every algorithm shares, compiled once. multiply.h describes the loop.
 #include "conv/multiply.h"
 
+#include "conv/multiply_pairs.h"
+
 namespace layerkit::conv {
 namespace {
+
+template <int kVectors, bool kLanewise, typename Finish>
+void multiply_best(const Product& product, const Finish& finish) {
+#if defined(__AVX512F__)
+  if constexpr (kVectors == 1 && !kLanewise) {
+    if (product.pairs == Pairs::kOfSteps) return multiply_step_pairs(product, finish);
+    if (product.pairs == Pairs::kOfRows) return multiply_row_pairs(product, finish);
+  }
+#endif
+  multiply<kVectors, kLanewise>(product, finish);
+}
 
 template <bool kLanewise>
 void multiply_panel(const Product& product, Index vectors, float* sums, bool add) {
@@ -11,12 +24,12 @@ void multiply_panel(const Product& product, Index vectors, float* sums, bool add
       return sums + (row * decltype(width)() + v) * kLanes;
     };
     if (add) {
-      multiply<width, kLanewise>(product, [at](Index row, Index v, Vec sum) {
+      multiply_best<width, kLanewise>(product, [at](Index row, Index v, Vec sum) {
         store(at(row, v), load(at(row, v)) + sum);
       });
     } else {
-      multiply<width, kLanewise>(product,
-                                 [at](Index row, Index v, Vec sum) { store(at(row, v), sum); });
+      multiply_best<width, kLanewise>(
+          product, [at](Index row, Index v, Vec sum) { store(at(row, v), sum); });
     }
   });
 }

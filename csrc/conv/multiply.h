@@ -35,6 +35,9 @@ inline void pad_rows(Index* rows, Index count) {
   std::fill_n(rows + count, kRowSlack, count > 0 ? rows[count - 1] : 0);
 }
 
+// Which table, if any, consists of pairs of consecutive offsets.
+enum class Pairs { kNone, kOfSteps, kOfRows };
+
 struct Product {
   const float* a;
   const Index* rows;
@@ -43,6 +46,7 @@ struct Product {
   Index step_count;
   const float* b;
   Lookahead* lookahead = nullptr;
+  Pairs pairs = Pairs::kNone;
 };
 
 // finish(row, vector, sum) takes each sum, those of the repeated rows too. With kLanewise an entry

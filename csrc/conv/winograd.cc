@@ -95,6 +95,7 @@ void winograd_correlate(const Workers& workers, const Operands& operands, Tiling
   const Inputs inputs(tiling, channels.inputs, threads);
   std::vector<Index> steps(terms);
   inputs.list_terms(channels.inputs, steps.data());
+  const Pairs pairs = channels.inputs % 2 == 0 ? Pairs::kOfSteps : Pairs::kNone;
   const Index most_rows = tiling.most_rows() + kRowSlack,
               sum_pitch = point_pitch(most_rows * widest);
   const Scratch sums(scheme.size() * sum_pitch, threads);
@@ -128,7 +129,7 @@ void winograd_correlate(const Workers& workers, const Operands& operands, Tiling
           const Index step = band.taps.first * terms_per_tap;
           multiply_into({inputs.at_point(point, worker), rows + band.rows.first, band.rows.size(),
                          steps.data() + step, band.taps.size() * terms_per_tap,
-                         transformed + point * weight_pitch + step * width, &lookahead},
+                         transformed + point * weight_pitch + step * width, &lookahead, pairs},
                         vectors, sums.part(worker) + point * sum_pitch + band.rows.first * width,
                         false);
         }

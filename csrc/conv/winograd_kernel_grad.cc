@@ -56,6 +56,7 @@ void winograd_kernel_grad(const Workers& workers, const Operands& operands, cons
     Index *rows = row_lists.part(worker), *steps = step_lists.part(worker);
     inputs.list_terms(block.inputs.size(), rows);
     pad_rows(rows, terms);
+    const Pairs pairs = block.inputs.size() % 2 == 0 ? Pairs::kOfRows : Pairs::kNone;
 
     const Range own = part_of(tiling.bundles(), slices.count, slice);
     for (Index index = own.first; index < own.end; ++index) {
@@ -80,7 +81,7 @@ void winograd_kernel_grad(const Workers& workers, const Operands& operands, cons
         lookahead.spread_over(scheme.size() * ceil_div(terms, tile_rows(vectors)));
         for (Index point = 0; point < scheme.size(); ++point) {
           multiply_into({inputs.at_point(point, worker), rows, terms, steps, bundle.rows(),
-                         gradients.part(worker) + point * gradient_pitch, &lookahead},
+                         gradients.part(worker) + point * gradient_pitch, &lookahead, pairs},
                         vectors, panel_sums + point * sum_pitch, index > own.first);
         }
         // This panel is complete, and still in the cache.
