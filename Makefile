@@ -8,7 +8,7 @@ SETS = $(BIN)/python -c 'from layerkit._core import native; print(*native.instru
 REPLAY = cmake -S . -DLAYERKIT_REPLAY=ON
 JOBS = $(shell getconf _NPROCESSORS_ONLN)
 
-.PHONY: demo test lint bench sanitize aarch64
+.PHONY: demo test lint docs bench sanitize aarch64
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/brain_mri.py $(ARGS)
@@ -21,6 +21,9 @@ lint: $(VENV)/.has-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(shell find csrc tests -name '*.cc' -o -name '*.h')
+
+docs: $(VENV)/.has-docs
+	$(BIN)/mkdocs build --strict
 
 bench: $(VENV)/.has-test
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -57,8 +60,12 @@ $(VENV)/.has-demo: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/pip install --editable '.[demo]'
 	touch $@
 
+$(VENV)/.has-docs: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --editable '.[docs]'
+	touch $@
+
 $(VENV)/.has-test: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/pip install --editable '.[test,lint]'
+	$(BIN)/pip install --editable '.[test,lint,docs]'
 	@# Zennit asks for torchvision, which it barely uses and which fails beside PyTorch's CPU build.
 	$(BIN)/pip install --no-deps zennit==0.5.1
-	touch $@ $(VENV)/.has-demo
+	touch $@ $(VENV)/.has-demo $(VENV)/.has-docs

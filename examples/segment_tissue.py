@@ -91,7 +91,7 @@ def train_step(model: UNet, optimizer: nnx.Optimizer, x: jax.Array, labels: jax.
 
 def train(t1: np.ndarray, labels: np.ndarray, steps: int, folder: Path) -> UNet:
     model, sites = UNet(nnx.Rngs(0)), np.argwhere(labels > 0)
-    schedule = optax.cosine_decay_schedule(5e-3, steps, alpha=0.02)
+    schedule = optax.cosine_decay_schedule(3e-3, steps)
     optimizer = nnx.Optimizer(model, optax.adam(schedule), wrt=nnx.Param)
     both = nnx.Dict(model=model, optimizer=optimizer)
     keep = ocp.CheckpointManagerOptions(max_to_keep=1)
@@ -160,6 +160,8 @@ def main() -> None:
     t1, labels, affine = load_brain(options.noise)
     middle = t1.shape[1] // 2
     front, back = np.s_[:, middle:], np.s_[:, :middle]
+    brain = t1[front][labels[front] > 0]
+    t1 = (t1 - brain.mean()) / brain.std()
     checkpoints = options.output / f"checkpoints_noise_{options.noise}"
     model = train(t1[front], labels[front], options.steps, checkpoints)
 

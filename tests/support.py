@@ -8,6 +8,8 @@ import jax
 import numpy as np
 import pytest
 
+ROOT = pathlib.Path(__file__).parents[1]
+
 
 class _Peer:
     """A module that is imported at first use, so that just the tests that need it can skip."""
@@ -27,7 +29,7 @@ torch, F = _Peer("torch"), _Peer("torch.nn.functional")
 def reference_cases(name):
     """The cases of `tests/data/<name>.npz`, as pytest parameters that are dicts of arrays."""
     cases = collections.defaultdict(dict)
-    with np.load(pathlib.Path(__file__).parent / "data" / f"{name}.npz") as arrays:
+    with np.load(ROOT / "tests" / "data" / f"{name}.npz") as arrays:
         for key in arrays:
             case, field = key.split("/")
             cases[case][field] = arrays[key]

@@ -1,9 +1,10 @@
 """Every public name. Each stays for good, so add one only if the manual needs it."""
 
 import importlib
-import pathlib
 
 import pytest
+
+from tests.support import ROOT
 
 MODULES = """AvgPool3D BatchNorm Conv3D ConvTranspose3D GRU GroupNorm InstanceNorm LRP LSTM
     MaxPool3D NTM RNN"""
@@ -32,6 +33,6 @@ def test_exported_names(package):
 
 
 def test_the_manual_lists_each_package():
-    pages = (pathlib.Path(__file__).parents[1] / "docs" / "api").glob("*.md")
+    pages = (ROOT / "docs" / "api").glob("*.md")
     lines = [line for page in pages for line in page.read_text("utf-8").splitlines()]
     assert {line.removeprefix("::: ") for line in lines if line.startswith(":::")} == set(PUBLIC)

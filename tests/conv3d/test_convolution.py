@@ -76,6 +76,8 @@ def test_highest_precision_keeps_exact_zeros(instruction_set):
 NO_PADS = ((0, 0),) * 3
 LAYERS = {
     "dense": Conv(2, (9, 13, 18), 32, 48),
+    "16 channels": Conv(2, (9, 14, 17), 16, 16),
+    "few even channels": Conv(1, (10, 16, 19), 14, 12),
     "odd channels": Conv(1, (11, 12, 13), 27, 108),
     "one input": Conv(2, (17, 18, 19), 1, 16),
     "one output": Conv(1, (12, 13, 14), 40, 1),
