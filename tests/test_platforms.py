@@ -6,7 +6,9 @@
 import jax
 import jax.numpy as jnp
 import pytest
+from flax import nnx
 
+import layerkit
 from layerkit.conv3d import conv3d, max_pool3d, sliding_window
 from layerkit.recurrent import generate, ntm, unroll
 from layerkit.relevance import explain
@@ -65,3 +67,21 @@ def test_value_and_gradient_need_no_cpu_call(name):
     exported = jax.export.export(f, platforms=("cpu", "cuda", "tpu"))(*args)
     assert "custom_call" not in exported.mlir_module()
     assert_close(exported.call(*args), f(*args), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "shape"),
+    [
+        ("Conv3D", (1, 2, 3), "n, d, 4, 6, 1"),
+        ("ConvTranspose3D", (1, 2, 3, 2), "n, 4, 4, 6, 1"),
+        ("InstanceNorm", (1,), "n, 4, 4, 6, 1"),
+        ("LSTM", (2, 3), "n, t, 2"),
+        ("GRU", (2, 3), "n, t, 2"),
+    ],
+)
+def test_an_exported_layer_serves_any_batch(name, sizes, shape):
+    layer = getattr(layerkit, name)(*sizes, rngs=nnx.Rngs(0))
+    symbolic = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), jnp.float32)
+    exported = jax.export.export(jax.jit(lambda x: layer(x)))(symbolic)
+    x = VOLUMES if symbolic.ndim == 5 else SEQUENCES
+    assert_close(exported.call(x), layer(x))

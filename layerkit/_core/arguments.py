@@ -87,6 +87,16 @@ def flag(op: str, name: str, value: Any) -> bool:
     return bool(value)
 
 
+def parameter_key(rngs: Any) -> jax.Array:
+    """The next key for a parameter of an NNX module."""
+    if not hasattr(rngs, "params"):
+        raise TypeError(
+            f"rngs must be an nnx.Rngs with a params or a default stream, got {rngs!r}. "
+            "Pass rngs=nnx.Rngs(seed)."
+        )
+    return rngs.params()
+
+
 def is_sequence(value: Any) -> bool:
     """Whether `value` holds several entries, as opposed to being one."""
     return isinstance(value, tuple | list | range) or getattr(value, "ndim", 0) > 0

@@ -10,6 +10,7 @@ from jax.lax import PrecisionLike
 from jax.nn import initializers
 from jax.typing import ArrayLike, DTypeLike
 
+from layerkit._core import arguments
 from layerkit._core.arguments import Size, is_sequence
 from layerkit._core.dispatch import Implementation
 from layerkit.conv3d.convolution import layer
@@ -59,9 +60,9 @@ class _Convolution(nnx.Module):
         self.precision = precision
         self.implementation = implementation
         shape = self._kernel_shape()
-        self.kernel = nnx.Param(kernel_init(rngs.params(), shape, param_dtype))
+        self.kernel = nnx.Param(kernel_init(arguments.parameter_key(rngs), shape, param_dtype))
         self.bias: nnx.Param | None = (
-            nnx.Param(bias_init(rngs.params(), (self.out_features,), param_dtype))
+            nnx.Param(bias_init(arguments.parameter_key(rngs), (self.out_features,), param_dtype))
             if use_bias
             else nnx.data(None)
         )

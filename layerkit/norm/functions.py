@@ -155,12 +155,14 @@ def as_samples(op: str, x: ArrayLike) -> jax.Array:
     return x
 
 
-def divide_channels(op: str, channels: int, name: str, value: int) -> int:
+def divide_channels(
+    op: str, channels: int, name: str, value: int, hint: str = arguments.CHANNELS_LAST
+) -> int:
     divisor = arguments.integer(op, name, value)
     if channels % divisor or not channels:
         raise ValueError(
             f"{op}: {name} is {divisor}, but there are {channels} channels. "
-            f"Pass a divisor of that. {arguments.CHANNELS_LAST}"
+            f"Pass a divisor of that. {hint}"
         )
     return channels // divisor
 

@@ -22,10 +22,11 @@ def count_groups(
     """Checks the settings. As in Flax, exactly one of the last two arguments is given."""
     arguments.real(op, "epsilon", layer.epsilon, minimum=0.0)
     check_implementation(op, layer.implementation)
+    hint = "The channels are x's last axis, and come first in GroupNorm(num_features, num_groups)."
     if group_size is None and num_groups is not None:
-        return features // functions.divide_channels(op, features, "num_groups", num_groups)
+        return features // functions.divide_channels(op, features, "num_groups", num_groups, hint)
     if group_size is not None and num_groups is None:
-        return functions.divide_channels(op, features, "group_size", group_size)
+        return functions.divide_channels(op, features, "group_size", group_size, hint)
     raise ValueError(
         f"{op}: num_groups is {num_groups} and group_size is {group_size}. "
         "Pass one of them, and None for the other."

@@ -17,7 +17,7 @@ from layerkit.norm import batch_layer, group_layer
 def _parameter(
     used: bool, init: initializers.Initializer, shape: tuple[int], dtype: DTypeLike, rngs: nnx.Rngs
 ) -> nnx.Param | None:
-    return nnx.Param(init(rngs.params(), shape, dtype)) if used else nnx.data(None)
+    return nnx.Param(init(arguments.parameter_key(rngs), shape, dtype)) if used else nnx.data(None)
 
 
 def _values(scale: nnx.Param | None, bias: nnx.Param | None) -> tuple[Any, Any]:

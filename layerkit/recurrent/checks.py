@@ -18,6 +18,7 @@ from layerkit.recurrent.cells import (
 )
 
 GATE_COUNTS: dict[type, int] = {LSTMParams: 4, GRUParams: 3, RNNParams: 1, DenseParams: 1}
+_FEATURES_LAST = "If x is (N, F, T), as EEG often is, use x.swapaxes(-1, -2)."
 
 
 def as_sequences(caller: str, x: ArrayLike) -> Array:
@@ -73,10 +74,10 @@ def check_cell(caller: str, name: str, params: CellParams, features: int, source
     for field, needed in parameter_shapes(kind, features, size).items():
         value = getattr(params, field)
         if shape_of(value) != needed and (value is not None or field == "input_kernel"):
-            inputs = f" and {source}" if field == "input_kernel" else ""
+            inputs = f" and {source}. {_FEATURES_LAST}" if field == "input_kernel" else "."
             raise ValueError(
                 f"{caller}: {name}.{field} has shape {shape_of(value)}, but {needed} is needed "
-                f"for {size} hidden units{inputs}."
+                f"for {size} hidden units{inputs}"
             )
     return size
 

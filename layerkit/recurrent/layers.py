@@ -212,7 +212,10 @@ _compiled_definition = jax.jit(definition.run, static_argnums=0)
 def _run_gated(
     caller: str, implementation: Implementation, cell: Cell, params: Any, x: Array, *rest: Any
 ) -> tuple[Array, Any, Any]:
-    if implementation is None and math.prod(x.shape[:-1]) < _FEWEST_NATIVE_STEPS:
+    steps = math.prod(x.shape[:-1])
+    if implementation is None and (
+        jax.export.is_symbolic_dim(steps) or steps < _FEWEST_NATIVE_STEPS
+    ):
         implementation = "xla"
     backend = dispatch.choose_backend(caller, implementation, x.dtype)
     return gradient.recurrence((backend, cell), params, x, *rest)

@@ -22,7 +22,7 @@ from layerkit.recurrent.turing.machine import NTMState
 from layerkit.recurrent.weights import Initializers, Weight, WeightTree
 
 
-class Weights(nnx.Module):
+class _Level(nnx.Module):
     """One level of a module's parameters, such as `layer_0` or its `forward`."""
 
     def __init__(self, tree: WeightTree, dtype: DTypeLike, rngs: nnx.Rngs):
@@ -32,17 +32,21 @@ class Weights(nnx.Module):
 def _add_parameters(module: nnx.Module, tree: WeightTree, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
     for name, entry in tree.items():
         if isinstance(entry, Weight):
-            setattr(module, name, nnx.Param(entry.initializer(rngs.params(), entry.shape, dtype)))
+            setattr(
+                module,
+                name,
+                nnx.Param(entry.initializer(arguments.parameter_key(rngs), entry.shape, dtype)),
+            )
         else:
-            setattr(module, name, Weights(entry, dtype, rngs))
+            setattr(module, name, _Level(entry, dtype, rngs))
 
 
 def _values(module: nnx.Module) -> dict[str, Any]:
     """The parameters that `_add_parameters` made, as nested dictionaries of arrays."""
     return {
-        name: _values(entry) if isinstance(entry, Weights) else entry[...]
+        name: _values(entry) if isinstance(entry, _Level) else entry[...]
         for name, entry in vars(module).items()
-        if isinstance(entry, Weights | nnx.Variable | Array)
+        if isinstance(entry, _Level | nnx.Variable | Array)
     }
 
 
@@ -321,7 +325,10 @@ class NTM(nnx.Module):
       kernel_init: initialises the controller's `input_kernel` and the heads' kernels.
       recurrent_kernel_init: initialises the controller's `hidden_kernel`.
       bias_init: initialises the controller's biases.
-      dtype, param_dtype, precision, rngs: as for `LSTM`.
+      dtype: the type of the computation. By default the inputs and parameters decide.
+      param_dtype: the type of the parameters.
+      precision: that of the matrix products.
+      rngs: the source of the `params` keys.
 
     Examples:
       >>> import jax.numpy as jnp

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from layerkit._core import arguments
+from layerkit.relevance.engine import grouping, tracing
 from layerkit.relevance.engine.capture import capture
 from layerkit.relevance.start import target_mask
 
@@ -31,7 +32,8 @@ def perturbation_curve(
     If the relevance is right, the output falls fast when the most relevant entries go first.
 
     Args:
-      model: called as `model(x, *args)`, and returns `(N, ..., classes)`. Further axes are summed.
+      model: in eval mode. It is called as `model(x, *args)`, and returns `(N, ..., classes)`.
+        Further axes are summed.
       x: `(N, ...)`.
       relevance: has the leading axes of `x`, and ranks its entries. Sum it over the channels to
         replace whole pixels.
@@ -43,7 +45,8 @@ def perturbation_curve(
       order: which entries go first.
 
     Returns:
-      `(N, steps + 1)`, from the output for the unchanged `x` on.
+      `(N, steps + 1)`, from the output for the unchanged `x` on. Relevance that holds a NaN has no
+      order, and its sample's curve is NaN.
 
     Examples:
       >>> x = jnp.array([[1.0, 5.0, 2.0]])
@@ -81,8 +84,10 @@ def perturbation_curve(
             f"{op}: the model must return one array (N, ..., classes) with N = {len(data)}, got "
             f"{shapes}. For one score for each sample, make it return y[:, None]."
         )
+    grouping.tag_model(op, tracing.trace(model, data, args))
     chosen = target_mask(op, target, outputs[0], outputs[0])
-    return jnp.where(chosen[None], outputs, 0).sum(range(2, outputs.ndim)).T
+    curve = jnp.where(chosen[None], outputs, 0).sum(range(2, outputs.ndim)).T
+    return jnp.where(jnp.isnan(flat).any(1, keepdims=True), jnp.nan, curve)
 
 
 def perturbation_area(curve: ArrayLike) -> Array:

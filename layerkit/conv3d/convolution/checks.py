@@ -75,7 +75,7 @@ def conv(options: Options, x: jax.Array, kernel: jax.Array, bias: jax.Array | No
         groups = f" in {options.groups} groups" if options.groups > 1 else ""
         raise ValueError(
             f"{op}: kernel has {inputs} input channels{groups} but x has {x.shape[-1]}, "
-            f"shape {x.shape}. {CHANNELS_LAST}"
+            f"shape {x.shape}. {_layout_remedy(x, kernel, options.groups)}"
         )
     _check_bias(op, bias, kernel.shape[4])
     volume = merge_batch(x)
@@ -86,6 +86,19 @@ def conv(options: Options, x: jax.Array, kernel: jax.Array, bias: jax.Array | No
         options = dataclasses.replace(options, padding="VALID")
     spec = options.spec(volume.shape[1:4], kernel.shape[:3], x.dtype)
     return split_batch(partitioned(gradient.conv, spec, volume, kernel, bias), x)
+
+
+def _layout_remedy(x: jax.Array, kernel: jax.Array, groups: int) -> str:
+    """The likeliest reason for channels that disagree."""
+    inputs = kernel.shape[3] * groups
+    if inputs == 1 and x.shape[-4] > 1:
+        return f"If x has no axis for its one channel, use x[..., None]. {CHANNELS_LAST}"
+    if kernel.shape[1] * groups == x.shape[-1] and inputs != x.shape[-4]:
+        return (
+            f"If the kernel, of shape {kernel.shape}, is PyTorch's (out, in, kd, kh, kw), use "
+            f"kernel.transpose(2, 3, 4, 1, 0). {CHANNELS_LAST}"
+        )
+    return CHANNELS_LAST
 
 
 def transpose(

@@ -22,9 +22,9 @@ def no_rule(node: Node, operation: str | None = None) -> ValueError:
     )
 
 
-def training_mode(node: Node, symptom: str) -> ValueError:
+def training_mode(op: str, node: Node, symptom: str) -> ValueError:
     return ValueError(
-        f"explain: the model seems to be in training mode: {symptom} at {_source_line(node)}\n"
+        f"{op}: the model seems to be in training mode: {symptom} at {_source_line(node)}\n"
         "Put it in eval mode: model.eval() in NNX, use_running_average=True and "
         "deterministic=True in Linen, eqx.nn.inference_mode(model) in Equinox. If it has no batch "
         "axis, explain jax.vmap(model) on a batch. If this is meant, wrap that function in "
@@ -46,4 +46,4 @@ def _source_line(node: Node) -> str:
             if not file.startswith((*folders, "<frozen")) and os.path.dirname(file) != standard:
                 text = linecache.getline(file, frame.line_num).strip()
                 return f"{file}:{frame.line_num}" + (f":\n    {text}" if text else "")
-    return "an unknown line"
+    return "an unknown line."

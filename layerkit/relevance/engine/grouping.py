@@ -15,22 +15,27 @@ from layerkit.relevance.engine.graph import Facts, Graph, Node, Value, scan_part
 from layerkit.relevance.engine.layers import Block, Layer, Plan
 
 
-def group_model(graph: Graph, composite: Composite) -> Plan:
-    """Plans the way back from the model's logits, which become the graph's second output."""
+def tag_model(op: str, graph: Graph) -> Facts:
+    """Tags a model's values, and returns its output's facts. Raises if it is in training mode."""
     inputs = [Facts(dependent=value.has_type(jnp.number)) for value in graph.inputs]
     (output,) = facts.tag(graph, inputs)
     if node := output.training:
         random = node.name in operations.RANDOM
         symptom = "it draws random numbers" if random else "it normalises over the batch axis"
-        raise errors.training_mode(node, symptom)
-    if not output.dependent:
+        raise errors.training_mode(op, node, symptom)
+    return output
+
+
+def group_model(graph: Graph, composite: Composite) -> Plan:
+    """Plans the way back from the model's logits, which become the graph's second output."""
+    if not tag_model("explain", graph).dependent:
         raise ValueError(
             "explain: the model's output does not depend on x, or only through comparisons, "
             "indices and constants. Pass the input to explain as x, and the others after it."
         )
     graph.outputs.append(logits.logits_of(graph, graph.outputs[0]))
     if graph.outputs[1] is not graph.outputs[0]:
-        facts.tag(graph, inputs)
+        tag_model("explain", graph)
     return _group(graph, graph.outputs[1:], composite)
 
 

@@ -49,7 +49,7 @@ def _check_output(output: Any) -> None:
         first = jax.tree_util.keystr(entries[0][0]) if entries else "[0]"
         raise TypeError(
             f"explain: the model must return one array, got a {type(output).__name__} with "
-            f"{len(entries)}. Choose one: explain(lambda x: model(x){first}, x)."
+            f"{len(entries)} arrays. Choose one: explain(lambda x: model(x){first}, x)."
         )
     if not jnp.issubdtype(output.dtype, jnp.floating):
         raise TypeError(
