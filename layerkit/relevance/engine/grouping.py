@@ -18,7 +18,7 @@ from layerkit.relevance.engine.layers import Block, Layer, Plan
 def tag_model(op: str, graph: Graph) -> Facts:
     """Tags a model's values, and returns its output's facts. Raises if it is in training mode."""
     inputs = [Facts(dependent=value.has_type(jnp.number)) for value in graph.inputs]
-    (output,) = facts.tag(graph, inputs)
+    output, *_ = facts.tag(graph, inputs)
     if node := output.training:
         random = node.name in operations.RANDOM
         symptom = "it draws random numbers" if random else "it normalises over the batch axis"
