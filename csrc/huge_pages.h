@@ -20,18 +20,19 @@ struct MappingQuery {
   uint64_t size, flags, address, first, end, others[8];
 };
 
-// XLA keeps an execution's temporaries in one mapping. Advice for the whole of it also serves the
-// ops between the kernels. On an older Linux, only the result's own pages are known.
+// XLA keeps an execution's temporaries in one mapping, so advice beyond the result also serves the
+// ops between the kernels. But Linux merges neighbouring mappings, and a huge page inflates memory
+// that its owner uses sparsely, so the reach is bounded. An older Linux does not tell the mapping.
 inline void ask_for_huge_pages(const void* result, Index bytes) {
-  constexpr Index kHugePage = 2 << 20;
+  constexpr Index kHugePage = 2 << 20, kReach = 32 << 20;
   if (bytes < kHugePage) return;
   const Index address = reinterpret_cast<intptr_t>(result);
   Index first = address / kHugePage * kHugePage, end = round_up(address + bytes, kHugePage);
   if (const int maps = open("/proc/self/maps", O_RDONLY | O_CLOEXEC); maps >= 0) {
     MappingQuery query{sizeof query, 0, static_cast<uint64_t>(address), 0, 0, {}};
     if (ioctl(maps, _IOWR('f', 17, MappingQuery), &query) == 0) {
-      first = std::min<Index>(first, query.first);
-      end = std::max<Index>(end, query.end);
+      first = std::clamp<Index>(query.first, first - kReach, first);
+      end = std::clamp<Index>(query.end, end, end + kReach);
     }
     close(maps);
   }
