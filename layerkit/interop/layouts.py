@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -34,11 +35,10 @@ def sources(node: Any, prefix: str = "", parents: tuple[int, ...] = ()) -> Itera
     """Lists a variable once for each path that leads to it, as PyTorch's `state_dict` does."""
     if id(node) in parents:
         return
-    if isinstance(node, RNN | LSTM | GRU):
-        yield from _recurrent(node, prefix)
-        return
     for name, child in _children(node):
-        if not isinstance(child, nnx.Variable):
+        if isinstance(node, RNN | LSTM | GRU) and re.fullmatch(r"layer_\d+", name):
+            yield from _recurrent(node, name, prefix)
+        elif not isinstance(child, nnx.Variable):
             yield from sources(child, f"{prefix}{name}.", (*parents, id(node)))
         elif not isinstance(child, _NOT_WEIGHTS) and hasattr(child.get_value(), "shape"):
             key, *layout = _layout(node, str(name), child.shape)
@@ -90,7 +90,7 @@ def _unflipped(weight: np.ndarray, groups: int) -> Any:
     return swap_channels(kernel, groups)
 
 
-def _recurrent(module: RNN | LSTM | GRU, prefix: str) -> Iterator[Source]:
+def _recurrent(module: RNN | LSTM | GRU, layer: str, prefix: str) -> Iterator[Source]:
     if isinstance(module, GRU) and not module.reset_after:
         raise ValueError(
             f"load_torch: the GRU at {prefix or 'the root'!r} has reset_after=False, so it would "
@@ -101,11 +101,11 @@ def _recurrent(module: RNN | LSTM | GRU, prefix: str) -> Iterator[Source]:
         stems |= {"bias": ["bias_ih"], "hidden_bias": ["bias_hh"]}
     else:
         stems |= {"bias": ["bias_ih", "bias_hh"]}
-    for path, variable in nnx.to_flat_state(nnx.state(module, nnx.Param)):
-        layer, direction, name = parts = [str(part) for part in path]
+    for path, variable in nnx.to_flat_state(nnx.state(getattr(module, layer), nnx.Param)):
+        direction, name = map(str, path)
         suffix = layer.replace("layer_", "_l") + "_reverse" * (direction == "backward")
         if name in stems:
             keys = tuple(prefix + stem + suffix for stem in stems[name])
             yield Source(variable, keys, variable.shape[::-1], lambda *each: np.sum(each, 0).T)
         else:
-            yield Source(variable, (prefix + ".".join(parts),), variable.shape)
+            yield Source(variable, (f"{prefix}{layer}.{direction}.{name}",), variable.shape)

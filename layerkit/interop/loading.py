@@ -34,7 +34,8 @@ def load_torch(
     just one. Those that are given must be equal.
 
     Args:
-      module: keeps its types and shardings. It may be abstract, from `nnx.eval_shape`.
+      module: keeps its types and shardings. It may be abstract, from `nnx.eval_shape`, if
+        `state_dict` fills all of it: dropout's random stream has no key there.
       state_dict: maps keys to arrays or tensors, as `safetensors.numpy.load_file` returns.
       prefix: only the keys under it are read, and it is cut off before the next two apply.
       rename: turns a key of `state_dict` into the module's.
@@ -50,7 +51,7 @@ def load_torch(
       >>> model(jnp.ones(2)).tolist()
       [6.0]
     """
-    _check_arguments(module, state_dict, prefix, rename)
+    _check_arguments(module, state_dict, prefix, rename, ignore)
     patterns = ["*num_batches_tracked", *([ignore] if isinstance(ignore, str) else ignore)]
     if any(str(key).startswith(f"{prefix}.") for key in state_dict):
         prefix += "."
@@ -78,17 +79,35 @@ def load_torch(
             "unchanged. Match the names with prefix= or rename=, or skip keys with ignore=.\n  "
             + "\n  ".join(problems)
         )
-    for (source, *_), value in zip(by_variable.values(), values, strict=True):
-        if value is not None:
-            source.variable.set_value(_like(source.variable.get_value(), value))
+    pairs = zip(by_variable.values(), values, strict=True)
+    updates = [(source.variable, value) for (source, *_), value in pairs if value is not None]
+    _check_none_stays_abstract(module, {id(variable) for variable, _ in updates})
+    for variable, value in updates:
+        variable.set_value(_like(variable.get_value(), value))
 
 
-def _check_arguments(module: Any, state_dict: Any, prefix: Any, rename: Any) -> None:
+def _check_none_stays_abstract(module: nnx.Module, filled: set[int]) -> None:
+    paths = [
+        ".".join(map(str, path))
+        for path, node in nnx.iter_graph(module)
+        if isinstance(node, nnx.Variable)
+        and isinstance(node.get_value(), jax.ShapeDtypeStruct)
+        and id(node) not in filled
+    ]
+    if paths:
+        raise ValueError(
+            f"load_torch: the {type(module).__name__} is abstract, and state_dict gives no value "
+            f"for {', '.join(paths)}. It is unchanged. Build it without nnx.eval_shape."
+        )
+
+
+def _check_arguments(module: Any, state_dict: Any, prefix: Any, rename: Any, ignore: Any) -> None:
     needs = [
         ("module", module, nnx.Module, "an NNX module. For Linen, load its NNX twin first"),
         ("state_dict", state_dict, Mapping, "model.state_dict(), or safetensors' load_file(path)"),
         ("prefix", prefix, str, "a string such as 'module.'"),
         ("rename", rename or str, Callable, "a function from one key to another"),
+        ("ignore", ignore, Iterable, "glob patterns such as ['fc.*'], or () for none"),
     ]
     for name, value, kind, remedy in needs:
         if not isinstance(value, kind):  # type: ignore[arg-type]
@@ -159,6 +178,10 @@ def _are_equal(arrays: list[np.ndarray]) -> bool:
 def _like(old: Any, value: np.ndarray) -> jax.Array:
     """A copy of `value`, so that it does not follow a tensor that PyTorch goes on training."""
     new = jnp.array(value, old.dtype)
-    sharding = getattr(old, "sharding", None)
-    on_mesh = isinstance(getattr(sharding, "mesh", None), jax.sharding.Mesh)
-    return jax.device_put(new, sharding) if on_mesh else new
+    sharding: Any = getattr(old, "sharding", None)
+    mesh = getattr(sharding, "mesh", None)
+    if isinstance(mesh, jax.sharding.AbstractMesh):
+        # Only `jax.set_mesh` knows the devices of an abstract module's mesh.
+        has_devices = not mesh.empty and mesh == jax.sharding.get_abstract_mesh()
+        return jax.device_put(new, sharding.spec) if has_devices else new
+    return jax.device_put(new, sharding) if mesh or getattr(old, "committed", False) else new

@@ -279,3 +279,41 @@ ERRORS = {
 def test_errors(message):
     with pytest.raises((TypeError, ValueError), match=message):
         ERRORS[message]()
+
+
+def test_an_abstract_module_keeps_its_layout_and_a_placed_one_its_device():
+    def build():
+        split = nnx.with_partitioning(nnx.initializers.zeros, ("model", None))
+        return nnx.Linear(2, 3, kernel_init=split, rngs=nnx.Rngs(0))
+
+    with jax.set_mesh(jax.make_mesh((2,), ("model",))):
+        load_torch(model := nnx.eval_shape(build), LINEAR)
+    assert model.kernel[...].sharding.spec[0] == "model"
+    load_torch(
+        model := jax.device_put(nnx.Linear(2, 3, rngs=nnx.Rngs(0)), jax.devices()[1]), LINEAR
+    )
+    assert model.kernel[...].devices() == {jax.devices()[1]}
+
+
+def test_nothing_is_left_abstract():
+    def build():
+        rngs = nnx.Rngs(0)
+        return nnx.Sequential(nnx.Linear(2, 3, rngs=rngs), nnx.Dropout(0.1, rngs=rngs))
+
+    with pytest.raises(
+        ValueError, match=r"layers\.0\.bias, layers\.1\.rngs.*without nnx.eval_shape"
+    ):
+        load_torch(nnx.eval_shape(build), {"0.weight": LINEAR["weight"]}, ignore="0.bias")
+
+
+def test_a_recurrent_module_may_hold_other_layers():
+    model = layerkit.RNN(2, 3, use_bias=False, rngs=nnx.Rngs(0))
+    model.layer_norm = nnx.Linear(2, 3, rngs=nnx.Rngs(0))
+    state = {"weight_ih_l0": LINEAR["weight"], "weight_hh_l0": np.eye(3)}
+    load_torch(model, state | {f"layer_norm.{key}": array for key, array in LINEAR.items()})
+    assert_close(model.layer_norm.kernel[...], LINEAR["weight"].T, 0)
+
+
+def test_ignore_must_be_patterns():
+    with pytest.raises(TypeError, match=r"ignore is a NoneType\. Pass glob patterns"):
+        load_torch(nnx.Linear(2, 3, rngs=nnx.Rngs(0)), LINEAR, ignore=None)
