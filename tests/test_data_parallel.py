@@ -2,12 +2,15 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from flax import nnx
 from jax.sharding import AxisType
 
 import layerkit
+from layerkit.conv3d import sliding_window
+from layerkit.relevance import explain
 from tests.support import assert_close, normal
 
 X, Y = 1 + normal((4, 4, 4, 4, 2), seed=1), normal((4, 4, 3))
@@ -61,3 +64,42 @@ def on_one_device():
 def test_equals_one_device(how, on_one_device):
     mesh = jax.make_mesh((2,), ("data",), (getattr(AxisType, how, AxisType.Auto),))
     assert_close(trained(mesh, manual=how == "shard_map"), on_one_device, 1e-4)
+
+
+def volume_model():
+    model = Network(None, nnx.Rngs(0)).volumes
+    model.eval()
+    return model
+
+
+def explained(model, x, region):
+    explanation = explain(model, x, output_relevance=lambda y: y * region)
+    return explanation.relevance, explanation.output
+
+
+def explained_by_class(model, x, region):
+    """With a scan, a stock layer that names an axis, and weights behind a closure."""
+    layer, kernel = layerkit.GRU(4, 3, rngs=nnx.Rngs(0)), region[0, 0, 0, :3]
+    layout = jax.typeof(x).sharding
+    layout = None if layout.mesh.empty else layout.update(spec=layout.spec[:1])
+
+    def classify(x):
+        return jnp.matmul(layer(model(x).mean((2, 3)))[0][:, -1], kernel, out_sharding=layout)
+
+    return explain(classify, x, target=np.arange(4)).relevance
+
+
+def in_patches(model, x, _):
+    return sliding_window(model, x, 2, batch_size=2)
+
+
+@pytest.mark.parametrize("use", [explained, explained_by_class, in_patches])
+def test_a_model_on_explicit_axes_serves_inside_and_after_the_context(use):
+    mesh, model, region = jax.make_mesh((2,), ("data",)), volume_model(), normal((4, 4, 4, 4, 4))
+    expected = use(model, jnp.asarray(X), region)
+    model, region = jax.device_put((model, region), jax.NamedSharding(mesh, jax.P()))
+    assert_close(use(model, jnp.asarray(X), region), expected, 1e-4)
+    with jax.set_mesh(mesh):
+        x = jax.device_put(X, jax.P("data"))
+        assert_close(use(model, x, region), expected, 1e-4)
+        assert_close(jax.jit(use)(model, x, region), expected, 1e-4)

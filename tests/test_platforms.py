@@ -10,6 +10,7 @@ from flax import nnx
 
 import layerkit
 from layerkit.conv3d import conv3d, max_pool3d, sliding_window
+from layerkit.norm import batch_norm_train
 from layerkit.recurrent import generate, ntm, unroll
 from layerkit.relevance import explain
 from tests.recurrent import samples
@@ -85,3 +86,15 @@ def test_an_exported_layer_serves_any_batch(name, sizes, shape):
     exported = jax.export.export(jax.jit(lambda x: layer(x)))(symbolic)
     x = VOLUMES if symbolic.ndim == 5 else SEQUENCES
     assert_close(exported.call(x), layer(x))
+
+
+def test_options_that_read_a_size_take_a_symbolic_one():
+    layer = layerkit.GRU(SEQUENCES.shape[-1], 3, rngs=nnx.Rngs(0))
+
+    def run(x):
+        y, _ = layer(x, layer.initial_state(x.shape[0]), truncate_gradient=2)
+        return batch_norm_train(y)[0], batch_norm_train(y, mask=y[:, :1] > 0)[0]
+
+    shape = jax.export.symbolic_shape(f"n, t, {SEQUENCES.shape[-1]}")
+    exported = jax.export.export(jax.jit(run))(jax.ShapeDtypeStruct(shape, jnp.float32))
+    assert_close(exported.call(SEQUENCES), run(SEQUENCES), 1e-4)

@@ -1,11 +1,30 @@
 """What ops must do to run over a mesh of devices."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+
+def explicit_mesh(types: Iterable[Any]) -> AbstractMesh | None:
+    """The mesh of the first of these array types that has explicit axes."""
+    meshes = (each.sharding.mesh for each in types if hasattr(each, "sharding"))
+    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
+
+
+def automatically(
+    function: Callable[..., Any], mesh: AbstractMesh, results: Any
+) -> Callable[..., Any]:
+    """Leaves the explicit axes to XLA's partitioner inside `function`, and reshards its results."""
+
+    def call(*args: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(mesh):
+            axes = mesh.explicit_axes
+            return jax.sharding.auto_axes(function, axes=axes, out_sharding=results)(*args)
+
+    return call
 
 
 def partitioned(
@@ -16,14 +35,9 @@ def partitioned(
     JAX cannot infer the sharding of a convolution's gradient, or of a gather. The results are
     split along axis 0 as the first argument is if `keeps_batch`, and are replicated otherwise.
     """
-    shardings = [jax.typeof(arg).sharding for arg in args if arg is not None]
-    mesh = next((each.mesh for each in shardings if each.mesh.explicit_axes), None)
+    types = [jax.typeof(arg) for arg in args if arg is not None]
+    mesh = explicit_mesh(types)
     if mesh is None:
         return op(spec, *args)
-    layout = PartitionSpec(shardings[0].spec[0]) if keeps_batch else PartitionSpec()
-    with jax.sharding.use_abstract_mesh(mesh):
-        return jax.sharding.auto_axes(
-            functools.partial(op, spec),
-            axes=mesh.explicit_axes,
-            out_sharding=NamedSharding(mesh, layout),
-        )(*args)
+    layout = PartitionSpec(types[0].sharding.spec[0]) if keeps_batch else PartitionSpec()
+    return automatically(functools.partial(op, spec), mesh, NamedSharding(mesh, layout))(*args)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
@@ -13,8 +13,10 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from layerkit._core import arguments
-from layerkit._core.arguments import Size
+from layerkit._core.arguments import Size, Triple
 from layerkit._core.autodiff import vary_together
+from layerkit._core.capture import call_stateless, capture
+from layerkit._core.sharding import partitioned
 from layerkit.conv3d.geometry import as_volume, merge_batch, split_batch
 
 _OP = "sliding_window"
@@ -64,32 +66,35 @@ def sliding_window(
     window = arguments.triple(_OP, "window", window)
     batch_size = arguments.integer(_OP, "batch_size", batch_size)
     _check_options(model, overlap, blending)
-
-    size = x.shape[-4:-1]
-    lacking = [max(length - have, 0) for length, have in zip(window, size, strict=True)]
-    pads = [(0, 0), *((n // 2, n - n // 2) for n in lacking), (0, 0)]
-    volumes = jnp.pad(merge_batch(x), pads) if any(lacking) else merge_batch(x)
+    if any(map(jax.export.is_symbolic_dim, x.shape)):
+        raise ValueError(
+            f"{_OP}: x has the symbolic shape {x.shape}, but the patches are planned while "
+            "tracing. Export it for fixed sizes, or export the model alone."
+        )
 
     run = _compiled(model)
     patches = jax.ShapeDtypeStruct((batch_size, *window, x.shape[-1]), x.dtype)
     output = _check_output(_trace(run, patches), patches.shape)
-    wide = arguments.accumulator_type(output.dtype)
-    total, _ = vary_together((jnp.zeros((*volumes.shape[:-1], output.shape[-1]), wide), volumes))
-    batches = _plan(volumes.shape[:-1], window, float(overlap), blending, batch_size)
+    shape = (*x.shape[:-1], output.shape[-1])
+    if 0 in shape:
+        return jnp.zeros(shape, output.dtype)
+    batches = _plan(shape, window, float(overlap), blending, batch_size)
 
     def step(total: jax.Array, batch: Batch) -> jax.Array:
-        return _add(total, run(_cut(volumes, batch[0], window)), batch)
+        return _add(total, run(_cut(x, batch[0], window)), batch)
 
-    is_traced = bool(isinstance(total, jax.core.Tracer))
-    if is_traced and total.size:
+    first, *others = zip(batches[0], zip(*batches[1], strict=True), strict=True)
+    outputs = run(_cut(x, first[0], window))
+    total = _zeros(shape, outputs)
+    is_traced = bool(isinstance(outputs, jax.core.Tracer))
+    if is_traced:
         total, _ = lax.scan(lambda total, batch: (step(total, batch), None), total, batches)
     else:
         # A compiled loop would compile the model again for every size of volume.
-        for batch in zip(batches[0], zip(*batches[1], strict=True), strict=True):
+        total = _add(total, outputs, first)
+        for batch in others:
             total = jax.block_until_ready(step(total, batch))
-    if any(lacking):
-        total = total[:, *(slice(n // 2, n // 2 + s) for n, s in zip(lacking, size, strict=True))]
-    return split_batch(total.astype(output.dtype), x)
+    return total.astype(output.dtype)
 
 
 def _check_options(model: Any, overlap: Any, blending: Any) -> None:
@@ -108,9 +113,9 @@ def _trace(run: Model, patches: jax.ShapeDtypeStruct) -> Any:
     try:
         return jax.eval_shape(run, patches)
     except Exception as error:
-        # Flax's refusal to change a module that a function refers to. Ops do not import Flax.
+        # Flax's refusal to change a module that `capture` did not find. Ops do not import Flax.
         if type(error).__name__ == "TraceContextError":
-            raise ValueError(_IN_TRAINING) from error
+            raise ValueError(f"{_IN_TRAINING} If you have, pass the module itself.") from error
         raise
 
 
@@ -145,8 +150,9 @@ def _plan(
     shape: tuple[int, ...], window: tuple[int, ...], overlap: float, blending: str, batch_size: int
 ) -> Batch:
     """All batches, stacked. The last is filled with repeats that weigh nothing."""
-    axes = [_along(*pair, overlap, blending) for pair in zip(shape[1:], window, strict=True)]
-    counts = shape[0], *(len(starts) for starts, _ in axes)
+    pairs = zip(shape[-4:-1], window, strict=True)
+    axes = [_along(size, min(size, length), overlap, blending) for size, length in pairs]
+    counts = math.prod(shape[:-4]), *(len(starts) for starts, _ in axes)
     slots = np.arange(-(-math.prod(counts) // batch_size) * batch_size).reshape(-1, batch_size)
     grid = np.array(list(itertools.product(*map(range, counts))), int).reshape(-1, 4)
     samples, *indices = np.moveaxis(grid[np.minimum(slots, len(grid) - 1)], -1, 0)
@@ -156,24 +162,55 @@ def _plan(
     return np.stack([samples, *corners, 0 * samples], -1), weights
 
 
+# These three reshape, pad and crop inside their own compilation, so that no volume is copied.
 @functools.partial(jax.jit, static_argnums=2)
-def _cut(volumes: jax.Array, corners: jax.Array, window: tuple[int, ...]) -> jax.Array:
-    shape = (1, *window, volumes.shape[-1])
-    return lax.map(lambda corner: lax.dynamic_slice(volumes, corner, shape)[0], corners)
+def _cut(x: jax.Array, corners: jax.Array, window: Triple) -> jax.Array:
+    def cut(extent: tuple[int, ...], x: jax.Array, corners: jax.Array) -> jax.Array:
+        shape = (1, *extent, x.shape[-1])
+        return lax.map(lambda corner: lax.dynamic_slice(merge_batch(x), corner, shape)[0], corners)
+
+    extent = tuple(map(min, window, x.shape[-4:-1]))
+    patches = partitioned(cut, extent, x, corners, keeps_batch=False)
+    return jnp.pad(patches, [(0, 0), *_margins(window, extent), (0, 0)])
+
+
+@functools.partial(jax.jit, static_argnums=0, keep_unused=True)
+def _zeros(shape: tuple[int, ...], outputs: jax.Array) -> jax.Array:
+    """A sum to add `outputs` to, which lies on the same devices."""
+
+    def zeros(shape: tuple[int, ...], outputs: jax.Array) -> jax.Array:
+        wide = arguments.accumulator_type(outputs.dtype)
+        return vary_together((jnp.zeros(shape, wide), outputs))[0]
+
+    return partitioned(zeros, shape, outputs, keeps_batch=False)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _add(total: jax.Array, outputs: jax.Array, batch: Batch) -> jax.Array:
+    extent = tuple(weights.shape[1] for weights in batch[1])
+    margins = _margins(outputs.shape[1:4], extent)
+    inside = [slice(low, low + size) for (low, _), size in zip(margins, extent, strict=True)]
+
     def add_one(total: jax.Array, patch: Any) -> tuple[jax.Array, None]:
         output, (corner, (depth, height, width)) = patch
         weight = (
             depth[:, None, None, None] * height[None, :, None, None] * width[None, None, :, None]
         )
-        share = jnp.where(weight > 0, weight.astype(total.dtype) * output, 0)[None]
+        share = jnp.where(weight > 0, weight.astype(total.dtype) * output[*inside], 0)[None]
         so_far = lax.dynamic_slice(total, corner, share.shape)
         return lax.dynamic_update_slice(total, so_far + share, corner), None
 
-    return lax.scan(add_one, total, (outputs, batch))[0]
+    def add(_: None, total: jax.Array, outputs: jax.Array, corners: Any, *weights: Any) -> Any:
+        patches = outputs, (corners, weights)
+        return split_batch(lax.scan(add_one, merge_batch(total), patches)[0], total)
+
+    return partitioned(add, None, total, outputs, batch[0], *batch[1], keeps_batch=False)
+
+
+def _margins(window: Sequence[int], extent: Sequence[int]) -> list[tuple[int, int]]:
+    """The padding that centres `extent` voxels in the window."""
+    lacking = (length - have for length, have in zip(window, extent, strict=True))
+    return [(count // 2, count - count // 2) for count in lacking]
 
 
 def _compiled(model: Model) -> Model:
@@ -182,7 +219,10 @@ def _compiled(model: Model) -> Model:
     leaves, tree = jax.tree.flatten(model)
     arrays = [leaf if isinstance(leaf, jax.Array | np.ndarray) else None for leaf in leaves]
     if all(array is None for array in arrays):
-        return jax.jit(lambda patches: model(patches))
+        # It runs on copies: under `jit`, an NNX transformation would empty the user's own module.
+        captured = capture(model, ())
+        call = jax.jit(lambda arrays, x: call_stateless(captured, arrays, x, _IN_TRAINING))
+        return functools.partial(call, captured.arrays)
     settings = tuple(leaf if a is None else None for leaf, a in zip(leaves, arrays, strict=True))
     return functools.partial(_call_module, tree, settings, arrays)
 
@@ -190,8 +230,5 @@ def _compiled(model: Model) -> Model:
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _call_module(tree: Any, settings: Any, arrays: Any, patches: jax.Array) -> jax.Array:
     leaves = [s if array is None else array for s, array in zip(settings, arrays, strict=True)]
-    module = jax.tree.unflatten(tree, leaves)
-    output = module(patches)
-    if not set(map(id, leaves)) <= set(map(id, jax.tree.leaves(module))):
-        raise ValueError(_IN_TRAINING)
-    return output
+    captured = capture(jax.tree.unflatten(tree, leaves), ())
+    return call_stateless(captured, captured.arrays, patches, _IN_TRAINING)

@@ -10,7 +10,6 @@ import math
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from layerkit._core.arguments import accumulator_type
@@ -45,14 +44,14 @@ def kept_shape(x: Array, axes: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
 
 
-def count(spec: NormSpec, x: Array, mask: Array | None) -> Array | np.ndarray:
+def count(spec: NormSpec, x: Array, mask: Array | None) -> Array:
     """How many entries reach each statistic."""
     dtype = accumulator_type(x.dtype)
     shape = x.shape if mask is None else mask.shape
     copies = math.prod(x.shape[axis] for axis in spec.axes if mask is None or shape[axis] == 1)
     if mask is None:
-        return np.asarray(copies, dtype)
-    return mask.sum(spec.axes).astype(dtype) * float(copies)
+        return jnp.asarray(copies, dtype)
+    return mask.sum(spec.axes).astype(dtype) * jnp.asarray(copies, dtype)
 
 
 def visible(values: Array, mask: Array | None) -> Array:
@@ -65,11 +64,23 @@ def centred(spec: NormSpec, x: Array, mean: Array, mask: Array | None) -> Array:
 
 
 def moments(spec: NormSpec, x: Array, mask: Array | None) -> tuple[Array, Array]:
-    """The mean and the biased variance, in two passes. Both are zero where nothing is visible."""
+    """The mean and the biased variance. Both are zero where nothing is visible."""
     x = x.astype(accumulator_type(x.dtype))
     divisor = jnp.maximum(count(spec, x, mask), 1)
-    mean = spec.pooled(visible(x, mask).sum(spec.axes) / divisor)
-    return mean, spec.pooled(jnp.square(centred(spec, x, mean, mask)).sum(spec.axes) / divisor)
+
+    def average(values: Array) -> Array:
+        return spec.pooled(values.sum(spec.axes) / divisor)
+
+    mean = average(visible(x, mask))
+    # A long sum of large values, such as the air in a CT scan, is off by more than their spread.
+    mean = layerkit_correct(mean, average(centred(spec, x, mean, mask)))
+    return mean, average(jnp.square(centred(spec, x, mean, mask)))
+
+
+@jax.jit
+def layerkit_correct(value: Array, rounding_error: Array) -> Array:
+    """In exact arithmetic this copies `value`, and `explain` knows it by its name as a copy."""
+    return value + lax.stop_gradient(rounding_error)
 
 
 def gain(spec: NormSpec, var: Array, scale: Array) -> Array:

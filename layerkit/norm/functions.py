@@ -181,7 +181,7 @@ def train(
     """`batch_norm_train`, which also tells how many entries the statistics stand for."""
     spec, x, scale, bias = _check(op, x, scale, bias, reduction_axes, epsilon, implementation)
     mask = None if mask is None else _check_mask(op, mask, x)
-    entries = jnp.asarray(definition.count(spec, x, mask))
+    entries = definition.count(spec, x, mask)
     if mask is None and axis_name is None:
         y, mean, var = gradient.train(spec, x, scale, bias)
         return y, Statistics(mean, var, entries)

@@ -89,10 +89,15 @@ def zero_state(kind: type, shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     return jnp.zeros(shape, dtype)
 
 
-def batch_shape(caller: str, shape: Any) -> tuple[int, ...]:
-    """Returns the sizes of the batch axes, from one int or several."""
+def batch_shape(caller: str, shape: Any) -> tuple[Any, ...]:
+    """Returns the sizes of the batch axes, from one int or several. They may be symbolic."""
     sizes = shape if arguments.is_sequence(shape) else [shape]
-    return tuple(arguments.integer(caller, "batch_shape", size, minimum=0) for size in sizes)
+    return tuple(
+        size
+        if jax.export.is_symbolic_dim(size)
+        else arguments.integer(caller, "batch_shape", size, minimum=0)
+        for size in sizes
+    )
 
 
 def result_and_working_types(caller: str, *trees: Any) -> tuple[jnp.dtype, jnp.dtype]:

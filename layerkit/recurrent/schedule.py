@@ -85,7 +85,7 @@ def make_schedule(
             caller, "truncate_gradient (None for all steps)", truncate_gradient
         )
         remaining = lax.cumsum(running.astype(jnp.int32), len(shape) - 1, reverse=not reverse)
-        frozen = remaining > min(steps, shape[-1])
+        frozen = remaining > min(steps, jnp.iinfo(jnp.int32).max)
 
     return Schedule(
         valid,

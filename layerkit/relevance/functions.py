@@ -1,6 +1,6 @@
 """`explain`: trace the model, group its equations into layers, and pass relevance back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from layerkit._core import arguments
 from layerkit.relevance import start as starts
 from layerkit.relevance.composites import Composite, as_composite
-from layerkit.relevance.engine import assignment, forward, grouping, propagation, tracing
+from layerkit.relevance.engine import assignment, forward, grouping, meshes, propagation, tracing
 from layerkit.relevance.explanation import Account, Explanation
 from layerkit.relevance.rules import Rule
 
@@ -66,18 +66,23 @@ def explain(
         raise TypeError(f"explain: x is {x!r}, which holds no array. Pass the model's input.")
 
     graph = tracing.trace(model, x, args)
-    plan = grouping.group_model(graph, composite)
-    exact = assignment.assign(plan, composite)
-    if output_relevance is None:
-        starts.check_unambiguous("explain", graph.outputs[0].shape, x)
-
     dtype = arguments.accumulator_type(jnp.result_type(*leaves, graph.outputs[0].dtype))
-    values = forward.evaluate(graph, leaves, forward.Settings(dtype, exact, composite.stabilizer))
-    output, logits = jnp.asarray(values[graph.outputs[0]]), values.widened(graph.outputs[1])
-    if output_relevance is None:
-        start = jnp.where(starts.target_mask("explain", target, output, logits), logits, 0)
-    else:
-        start = starts.given_start(output_relevance, logits, dtype)
 
-    relevance, account = propagation.propagate(plan, values, [start], graph.inputs)
-    return Explanation(jax.tree.unflatten(structure, relevance), output, start, Account(account))
+    def choose_start(output: jax.Array, logits: jax.Array) -> jax.Array:
+        if output_relevance is not None:
+            return starts.given_start(output_relevance, logits, dtype)
+        return jnp.where(starts.target_mask("explain", target, output, logits), logits, 0)
+
+    def run(inputs: Sequence[jax.Array], choose_start: meshes.Start) -> tuple[Any, ...]:
+        plan = grouping.group_model(graph, composite)
+        settings = forward.Settings(dtype, assignment.assign(plan, composite), composite.stabilizer)
+        if output_relevance is None:
+            starts.check_unambiguous("explain", graph.outputs[0].shape, x)
+        values = forward.evaluate(graph, inputs, settings)
+        output = jnp.asarray(values[graph.outputs[0]])
+        start = choose_start(output, values.widened(graph.outputs[1]))
+        relevance, account = propagation.propagate(plan, values, [start], graph.inputs)
+        return list(relevance), output, start, Account(account)
+
+    relevance, *others = meshes.run_on_mesh(run, graph, leaves, choose_start)
+    return Explanation(jax.tree.unflatten(structure, relevance), *others)

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from layerkit._core import arguments
+from layerkit._core.capture import capture
 from layerkit.relevance.engine import grouping, tracing
-from layerkit.relevance.engine.capture import capture
 from layerkit.relevance.start import target_mask
 
 Array = jax.Array

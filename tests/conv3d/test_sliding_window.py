@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import layerkit
-from layerkit.conv3d import sliding_window
+from layerkit.conv3d import patches, sliding_window
 from tests.conv3d.oracles import triples
 from tests.support import assert_close, normal
 
@@ -152,3 +152,61 @@ def test_training_mode_behind_a_function_is_named():
     model = in_training()
     with pytest.raises(ValueError, match=r"training mode.*eval\(\)"):
         sliding_window(lambda patches: model(patches), X, 4)
+
+
+class Transformed(nnx.Module):
+    """Calls its layers through an NNX transformation, which writes all their arrays back."""
+
+    def __init__(self, transform):
+        rngs = nnx.Rngs(0)
+        self.layers = nnx.Sequential(
+            nnx.Linear(2, 2, rngs=rngs), in_training(), nnx.Dropout(0.5, rngs=rngs)
+        )
+        self.transform = transform
+
+    def __call__(self, x):
+        return self.transform(lambda layers, x: layers(x))(self.layers, x)
+
+
+@pytest.mark.parametrize("transform", [nnx.jit, nnx.remat])
+@pytest.mark.parametrize("wrap", [lambda model: model, lambda model: lambda p: model(p)])
+def test_nnx_transformations_inside_the_model(transform, wrap):
+    model = Transformed(transform)
+    for part in model.layers.layers[1:]:
+        model.eval()
+        part.train()
+        with pytest.raises(ValueError, match=r"training mode.*eval\(\)"):
+            sliding_window(wrap(model), X, 4)
+    model.eval()
+    assert_close(sliding_window(wrap(model), X, 4), model(X))
+
+
+def test_the_volume_is_summed_in_place(monkeypatch):
+    addresses, add = [], patches._add
+
+    def recording(*args):
+        total = add(*args)
+        addresses.append(total.unsafe_buffer_pointer())
+        return total
+
+    monkeypatch.setattr(patches, "_add", recording)
+    result = sliding_window(jnp.tanh, X[0], (4, 8, 4))
+    assert set(addresses) == {result.unsafe_buffer_pointer()}
+
+
+def test_weights_that_differ_by_device():
+    mesh = jax.make_mesh((2,), ("model",), (jax.sharding.AxisType.Auto,))
+    kernels = normal((2, 2, 3))
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=jax.P("model"), out_specs=jax.P("model"))
+    def ensemble(kernel):
+        return sliding_window(lambda p: p @ kernel[0], X, 4)[None]
+
+    assert_close(ensemble(kernels), np.stack([X @ kernel for kernel in kernels]))
+
+
+def test_symbolic_sizes_are_refused():
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 4, 4, 4, 1"), np.float32)
+    with pytest.raises(ValueError, match=r"symbolic shape \(n, 4, 4, 4, 1\).*fixed sizes"):
+        jax.eval_shape(lambda x: sliding_window(jnp.tanh, x, 4), x)

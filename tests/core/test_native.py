@@ -1,5 +1,6 @@
 """How the native kernels are chosen, loaded and threaded."""
 
+import mmap
 import os
 import subprocess
 import sys
@@ -106,7 +107,11 @@ def test_torch_is_never_imported():
 
 def test_array_of_more_than_4_gib():
     size, channels = 410, 16
-    x = jax.jit(lambda: jnp.zeros((1, size, size, size, channels)).at[0, -1, -1, -1].set(1.0))()
+    # Pages that are only read take no memory, and no time to fill.
+    pages = mmap.mmap(-1, 4 * size**3 * channels, mmap.MAP_PRIVATE)
+    volume = np.frombuffer(pages, np.float32).reshape(1, size, size, size, channels)
+    volume[0, -1, -1, -1] = 1
+    x = jnp.from_dlpack(volume)
     assert x.nbytes > 2**32
     kernel, corner = normal((2, 2, 2, channels, 1)), (0, -1, -1, -1)
     options = {"strides": 2, "implementation": "native"}
@@ -117,6 +122,5 @@ def test_array_of_more_than_4_gib():
     mean = jax.jit(lambda x: batch_norm_train(x, implementation="native")[1])(x)
     assert_close(mean, np.full(channels, size**-3.0))
     pooled, pullback = jax.vjp(lambda x: max_pool3d(x, 2, **options), x)
-    del x
     np.testing.assert_array_equal(pullback(pooled)[0][corner], 1)
     assert_close(conv_transpose3d(y, kernel, **options)[corner], kernel[1, 1, 1] @ y[corner])

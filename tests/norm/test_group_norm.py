@@ -141,3 +141,8 @@ ERRORS = {
 def test_errors(message):
     with pytest.raises(ValueError, match=message):
         ERRORS[message]()
+
+
+def test_a_large_constant_patch_gives_zeros(implementation):
+    air = np.full((1, 60, 61, 62, 2), -1000.3, np.float32)
+    assert not group_norm(air, num_groups=2, implementation=implementation).any()

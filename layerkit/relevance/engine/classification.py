@@ -52,7 +52,7 @@ class Classifier:
         # A `where` on any other condition chooses between data and a constant.
         if node.name == "select_n" and node.inputs[0] not in self.roots:
             return None
-        operands = node.inputs if node.name == "select_n" else node.dependents or node.inputs
+        operands = node.inputs if node.name == "select_n" else _sources(node) or node.inputs
         found = [self.roots.get(v, (v, None)) for v in operands if v.dependent or v in self.roots]
         if len({root for root, _ in found}) != 1:
             return None

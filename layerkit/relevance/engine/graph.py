@@ -106,7 +106,9 @@ class Node:
 
     def bind(self, arrays: Sequence[Any], **changes: Any) -> list[jax.Array]:
         params = self.primitive.get_bind_params(self.params | changes)
-        with self.equations[0].ctx.manager:
+        # The equation's context holds the mesh that it was traced on, which `meshes` may replace.
+        mesh = jax.sharding.get_abstract_mesh()
+        with self.equations[0].ctx.manager, jax.sharding.use_abstract_mesh(mesh):
             result = self.primitive.bind(*arrays, **params)
         return list(result) if self.primitive.multiple_results else [result]
 

@@ -27,7 +27,7 @@ def run(node: Node, arrays: Sequence[Array], *, exact: bool) -> list[Array]:
 def run_widened(node: Node, arrays: Sequence[Array], *, exact: bool) -> list[Array]:
     """Computes an equation on data in the type of the relevance, and stays in that type."""
     if node.name in COPIES:
-        return list(arrays)
+        return list(arrays[:1])
     if node.name == "scatter-add":
         # Its own combiner is traced for the model's type.
         operand, indices, updates = arrays

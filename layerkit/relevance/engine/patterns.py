@@ -112,10 +112,11 @@ def _linear_history(value: Value) -> dict[Value, list[Node]]:
     history: dict[Value, list[Node]] = {value: []}
     while (node := value.producer) and len(history) < 16:
         linear = node.name in _LAYOUT or node.name == "reduce_sum" or is_scaling(node)
-        if not linear or len(node.dependents) != 1:
+        sources = [operand for operand in operations.data(node) if operand.dependent]
+        if not linear or len(sources) != 1:
             break
-        history[node.dependents[0]] = [node, *history[value]]
-        value = node.dependents[0]
+        history[sources[0]] = [node, *history[value]]
+        value = sources[0]
     return history
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend import core
 
 from layerkit._core import autodiff, versions
-from layerkit.relevance.engine.capture import capture
+from layerkit._core.capture import capture
 from layerkit.relevance.engine.graph import Facts, Graph, Node, Value
 
 # The primitives that just run a jaxpr, and the parameter that holds it.
@@ -87,6 +87,8 @@ def _add(equations: tuple[Any, ...], inputs: list[Value], nodes: list[Node]) -> 
     name, params = equation.primitive.name, dict(equation.params)
     if _is_layerkit_max_pool(equation):
         name = "layerkit_max_pool"
+    elif name == "jit" and params["name"] == "layerkit_correct":
+        name = params["name"]
     elif name in _CALLS:
         return _inline(params[_CALLS[name]], inputs, equations, nodes)
     elif name in _HINTS:

@@ -16,15 +16,24 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from layerkit._core import versions
+
 Model = Callable[..., Any]
 
 
 class Captured(NamedTuple):
-    """A model's arrays and their paths. `call(arrays, x)` runs a copy of it that holds `arrays`."""
+    """A model's arrays and their paths.
+
+    `step(arrays, x)` runs a copy of it that holds `arrays`. It returns the output, and what the
+    copy holds in their places afterwards.
+    """
 
     arrays: list[Any]
     paths: list[str]
-    call: Callable[[Sequence[Any], Any], Any]
+    step: Callable[[Sequence[Any], Any], tuple[Any, list[Any]]]
+
+    def call(self, arrays: Sequence[Any], x: Any) -> Any:
+        return self.step(arrays, x)[0]
 
 
 def capture(model: Model, args: tuple[Any, ...]) -> Captured:
@@ -35,13 +44,15 @@ def capture(model: Model, args: tuple[Any, ...]) -> Captured:
     entries, structure = jax.tree.flatten_with_path([state for state, _ in splits])
     traced = [index for index, (_, leaf) in enumerate(entries) if _is_array(leaf)]
 
-    def call(arrays: Sequence[Any], x: Any) -> Any:
+    def step(arrays: Sequence[Any], x: Any) -> tuple[Any, list[Any]]:
         given = dict(zip(traced, arrays, strict=True))
         leaves = [given.get(index, leaf) for index, (_, leaf) in enumerate(entries)]
         states = zip(modules, splits, jax.tree.unflatten(structure, leaves), strict=True)
         copies = {name: merge(state) for name, (_, merge), state in states}
         function, *others = (parts | _rebuilt(opened, copies)).values()
-        return function(x, *others)
+        output = function(x, *others)
+        after = dict(jax.tree.leaves_with_path([_split(copy)[0] for copy in copies.values()]))
+        return output, [after.get(entries[index][0], given[index]) for index in traced]
 
     weights = (keys for keys, leaf in entries if _is_array(leaf) and _is_float(leaf))
     several = len({keys[0] for keys in weights}) > 1
@@ -54,7 +65,33 @@ def capture(model: Model, args: tuple[Any, ...]) -> Captured:
             named = named[1:]
         return "/".join([*owner, *(jax.tree_util.keystr((key,), simple=True) for key in named)])
 
-    return Captured([entries[i][1] for i in traced], [path(entries[i][0]) for i in traced], call)
+    return Captured([entries[i][1] for i in traced], [path(entries[i][0]) for i in traced], step)
+
+
+def call_stateless(captured: Captured, arrays: Sequence[Any], x: Any, complaint: str) -> Any:
+    """As `captured.call`, but raises `complaint` if the model changes one of its arrays."""
+    step = jax.jit(captured.step)
+    jaxpr, _ = versions.open_jaxpr(step.trace(arrays, x).jaxpr)
+    if None in _origins(jaxpr)[len(jaxpr.outvars) - len(arrays) :]:
+        raise ValueError(complaint)
+    return step(arrays, x)[0]
+
+
+def _origins(jaxpr: Any) -> list[int | None]:
+    """For each output, the input that it merely hands on, if there is one.
+
+    NNX's transformations pass all of a module's arrays through a call, changed or not.
+    """
+    origins: dict[int, int | None] = {id(variable): i for i, variable in enumerate(jaxpr.invars)}
+    for equation in jaxpr.eqns:
+        operands = [origins.get(id(atom)) for atom in equation.invars]
+        if equation.primitive.name in ("transpose", "reshard", "pvary"):
+            origins[id(equation.outvars[0])] = operands[0]
+        elif equation.primitive.name in ("jit", "remat2", "checkpoint", "scan", "shard_map"):
+            inner = _origins(versions.open_jaxpr(equation.params["jaxpr"])[0])
+            for variable, index in zip(equation.outvars, inner, strict=True):
+                origins[id(variable)] = None if index is None else operands[index]
+    return [origins.get(id(atom)) for atom in jaxpr.outvars]
 
 
 def _split(module: Any) -> tuple[Any, Callable[[Any], Any]]:
