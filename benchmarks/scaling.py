@@ -61,7 +61,7 @@ def main() -> None:
     print("| Row | One thread, ms | Two threads, ms | Speed-up |\n|---|---:|---:|---:|")
     rounds = [
         [in_new_process("convolutions", PJRT_NPROC=threads) for threads in "12"]
-        for _ in range(ROUNDS // 2)
+        for _ in range(ROUNDS)
     ]
     for name in rounds[0][0]:
         one, two = (min(times[name] for times in each) for each in zip(*rounds, strict=True))
