@@ -73,12 +73,12 @@ def moments(spec: NormSpec, x: Array, mask: Array | None) -> tuple[Array, Array]
 
     mean = average(visible(x, mask))
     # A long sum of large values, such as the air in a CT scan, is off by more than their spread.
-    mean = layerkit_correct(mean, average(centred(spec, x, mean, mask)))
+    mean = add_rounding_error(mean, average(centred(spec, x, mean, mask)))
     return mean, average(jnp.square(centred(spec, x, mean, mask)))
 
 
 @jax.jit
-def layerkit_correct(value: Array, rounding_error: Array) -> Array:
+def add_rounding_error(value: Array, rounding_error: Array) -> Array:
     """In exact arithmetic this copies `value`, and `explain` knows it by its name as a copy."""
     return value + lax.stop_gradient(rounding_error)
 

@@ -9,7 +9,7 @@ COPIES = frozenset(
     {
         *("convert_element_type", "copy", "copy_p", "stop_gradient", "name", "reduce_precision"),
         *("sharding_constraint", "layout_constraint", "reshard", "pvary", "mark_gate"),
-        "layerkit_correct",
+        "add_rounding_error",
     }
 )
 

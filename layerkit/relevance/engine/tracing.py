@@ -87,7 +87,7 @@ def _add(equations: tuple[Any, ...], inputs: list[Value], nodes: list[Node]) -> 
     name, params = equation.primitive.name, dict(equation.params)
     if _is_layerkit_max_pool(equation):
         name = "layerkit_max_pool"
-    elif name == "jit" and params["name"] == "layerkit_correct":
+    elif name == "jit" and params["name"] == "add_rounding_error":
         name = params["name"]
     elif name in _CALLS:
         return _inline(params[_CALLS[name]], inputs, equations, nodes)
