@@ -53,8 +53,8 @@ Index list_bands(const Tiling& tiling, const Bundle& bundle, Band* bands) {
 void winograd_correlate(const Workers& workers, const Operands& operands, Tiling tiling) {
   // No sum depends on how the tiles are bundled, so the bundles may shrink to feed many threads.
   while (tiling.bundles() > kFewBundles && tiling.bundles() < workers.count() &&
-         tiling.most_rows() >= 2 * kLeastBundleRows) {
-    tiling.limit_rows(tiling.most_rows() / 2);
+         tiling.most_rows() * 3 / 4 >= kLeastBundleRows) {
+    tiling.limit_rows(tiling.most_rows() * 3 / 4);
   }
   const Channels& channels = operands.channels;
   const Scheme& scheme = *tiling.scheme;
