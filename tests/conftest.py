@@ -14,6 +14,8 @@ jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_traceback_in_locations_limit", 0)
 # PyTorch's idle threads would spin on the cores of the other test processes.
 os.environ["OMP_NUM_THREADS"] = "1"
+# For pytest's workers, which start later: the compiler spends an eighth of its time in malloc.
+os.environ["GLIBC_TUNABLES"] = "glibc.malloc.tcache_count=4096:glibc.malloc.hugetlb=1"
 gc.set_threshold(100_000, 20, 100)
 if jax.__version_info__[:2] == (0, 10):
     # The older code generator is a quarter quicker. Later versions abort on this flag.
