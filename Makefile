@@ -8,13 +8,16 @@ SETS = $(BIN)/python -c 'from layerkit._core import native; print(*native.instru
 REPLAY = cmake -S . -DLAYERKIT_REPLAY=ON
 JOBS = $(shell getconf _NPROCESSORS_ONLN)
 
-.PHONY: demo test lint docs bench sanitize aarch64
+.PHONY: demo test test-slow lint docs bench sanitize aarch64
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/brain_mri.py $(ARGS)
 
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
+
+test-slow: $(VENV)/.has-test
+	$(BIN)/python -m pytest -m slow $(ARGS)
 
 lint: $(VENV)/.has-test
 	$(BIN)/ruff check .
