@@ -10,10 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from layerkit.interop import remedies, reparametrized
+from layerkit.interop.entries import Claims, as_numpy, complaint
 from layerkit.interop.layouts import Source, sources
-
-# For each key of the module, the entries of the state dict that claim it.
-Claims = dict[str, dict[str, np.ndarray]]
 
 
 def load_torch(
@@ -27,8 +26,10 @@ def load_torch(
     """Fills an NNX module in place from PyTorch's names and layouts.
 
     It knows layerkit's modules, and Flax's `Linear`, `LinearGeneral`, `Conv`, `ConvTranspose`,
-    `Embed`, `PReLU` and norms. Any other variable is copied as it is, from the key of its own name.
-    Attribute names and list indices make up the keys, and `nnx.Sequential` counts as a list.
+    `Embed`, `PReLU`, `MultiHeadAttention` and norms. Any other variable is copied as it is, from
+    the key of its own name. Attribute names and list indices make up the keys, and `nnx.Sequential`
+    counts as a list. A weight under `weight_norm`, `spectral_norm` or pruning loads as the one
+    array that PyTorch computes with in eval mode.
 
     A variable that has several keys, because the module shares it or `rename` merges them, needs
     just one. Those that are given must be equal.
@@ -43,7 +44,8 @@ def load_torch(
         key matches keeps its value if nothing else supplies it.
 
     Raises:
-      ValueError: lists every missing, unused and misshapen key. Nothing has been changed.
+      ValueError: lists every missing, unused and misshapen key, or gives the call to write if
+        the weights lie under another prefix. Nothing has been changed.
 
     Examples:
       >>> model = nnx.Sequential(nnx.relu, nnx.Linear(2, 1, rngs=nnx.Rngs(0)))
@@ -52,9 +54,13 @@ def load_torch(
       [6.0]
     """
     _check_arguments(module, state_dict, prefix, rename, ignore)
-    patterns = ["*num_batches_tracked", *([ignore] if isinstance(ignore, str) else ignore)]
+    patterns = [ignore] if isinstance(ignore, str) else list(ignore)
     if any(str(key).startswith(f"{prefix}.") for key in state_dict):
         prefix += "."
+    by_variable = collections.defaultdict(list)
+    for source in sources("load_torch", module):
+        by_variable[id(source.variable)].append(source)
+    known = {key for options in by_variable.values() for source in options for key in source.keys}
 
     def is_ignored(key: str) -> bool:
         names = key, prefix + key
@@ -62,28 +68,46 @@ def load_torch(
 
     claims: Claims = collections.defaultdict(dict)
     for key in state_dict:
-        if str(key).startswith(prefix) and not is_ignored(own := str(key).removeprefix(prefix)):
-            array = _as_numpy(key, state_dict[key])
-            claims[_renamed(own, rename)][key] = array
+        own = str(key).removeprefix(prefix)
+        is_read = not is_ignored(own) and (own in known or not _is_step_count(own))
+        if str(key).startswith(prefix) and is_read:
+            if isinstance(state_dict[key], Mapping):
+                better = remedies.better_call(state_dict, known, prefix, rename)
+                raise TypeError(
+                    f"load_torch: state_dict[{key!r}] is itself a mapping, as in a training "
+                    f"checkpoint. {better or 'Pass the entry that holds the weights.'}"
+                )
+            claims[_renamed(own, rename)][key] = state_dict[key]
+    reparametrized.fold(claims, known, module)
 
-    by_variable = collections.defaultdict(list)
-    for source in sources(module):
-        by_variable[id(source.variable)].append(source)
-    known = {key for options in by_variable.values() for source in options for key in source.keys}
-    problems = [f"unused: {_label(key, claims)}" for key in claims if key not in known]
-    values = [_value(options, claims, is_ignored, problems) for options in by_variable.values()]
+    problems = [
+        f"unused: {_label(key, claims)}{remedies.for_unused(key)}"
+        for key in claims
+        if key not in known
+    ]
+    values = [
+        _value(options, claims, lambda key: is_ignored(key) or _is_step_count(key), problems)
+        for options in by_variable.values()
+    ]
     if problems:
         under = f" under prefix {prefix!r}" if prefix else ""
+        remedy = remedies.better_call(state_dict, known, prefix, rename) or "\n  ".join(
+            ["Match the names with prefix= or rename=, or skip keys with ignore=.", *problems]
+        )
         raise ValueError(
             f"load_torch: state_dict{under} does not fit the {type(module).__name__}, which is "
-            "unchanged. Match the names with prefix= or rename=, or skip keys with ignore=.\n  "
-            + "\n  ".join(problems)
+            f"unchanged. {remedy}"
         )
     pairs = zip(by_variable.values(), values, strict=True)
     updates = [(source.variable, value) for (source, *_), value in pairs if value is not None]
     _check_none_stays_abstract(module, {id(variable) for variable, _ in updates})
     for variable, value in updates:
         variable.set_value(_like(variable.get_value(), value))
+
+
+def _is_step_count(key: str) -> bool:
+    """PyTorch's batch norm counts its steps, and Flax's does not."""
+    return key.endswith("num_batches_tracked")
 
 
 def _check_none_stays_abstract(module: nnx.Module, filled: set[int]) -> None:
@@ -123,23 +147,8 @@ def _renamed(key: str, rename: Callable[[str], str] | None) -> str:
     return new
 
 
-def _as_numpy(key: str, value: Any) -> np.ndarray:
-    if isinstance(value, Mapping):
-        raise TypeError(
-            f"load_torch: state_dict[{key!r}] is itself a mapping, as in a training checkpoint. "
-            "Pass the entry that holds the weights."
-        )
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        # NumPy cannot take PyTorch's bfloat16.
-        value = (value.float() if value.element_size() < 4 else value).numpy()
-    array = np.asarray(value)
-    # Biases are summed, which half types would round.
-    return array.astype(np.float32) if array.itemsize == 2 and array.dtype.kind in "fV" else array
-
-
 def _label(key: str, claims: Claims) -> str:
-    stored = ", ".join(claims[key])
+    stored = ", ".join(map(str, claims[key]))
     return key if stored == key else f"{key} (from {stored})"
 
 
@@ -153,19 +162,20 @@ def _value(
         excused = any(is_ignored(key) for source in options for key in source.keys)
         problems += [] if excused else [f"missing: {key}, {options[0].shape}" for key in absent]
         return None
-    misshapen = [
-        f"misshapen: {stored} is {array.shape}, but must be {source.shape}"
+    unfit = [
+        problem
         for source in given
         for key in source.keys
-        for stored, array in claims[key].items()
-        if array.shape != source.shape
+        for stored, value in claims[key].items()
+        if (problem := complaint(stored, value, source))
     ]
-    if misshapen:
-        problems += misshapen
+    if unfit:
+        problems += [problem for problem in unfit if problem not in problems]
         return None
-    values = [s.convert(*(next(iter(claims[key].values())) for key in s.keys)) for s in given]
     keys = [key for source in given for key in source.keys]
-    if not all(map(_are_equal, [values, *(list(claims[key].values()) for key in keys)])):
+    arrays = {key: [as_numpy(value) for value in claims[key].values()] for key in keys}
+    values = [source.convert(*(arrays[key][0] for key in source.keys)) for source in given]
+    if not all(map(_are_equal, [values, *arrays.values()])):
         labels = " and ".join(_label(key, claims) for key in keys)
         problems.append(f"different values for one variable: {labels}")
     return values[0]

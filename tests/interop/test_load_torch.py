@@ -265,7 +265,7 @@ ERRORS = {
     r"\['network_weights'\] is itself a mapping": lambda: load({"network_weights": LINEAR}),
     r"rename is a dict.*function": lambda: load(rename={"a": "b"}),
     r"rename\('weight'\) returned None.*ignore=": lambda: load(rename={}.get),
-    r"under prefix 'module\.'[^$]*missing: weight": lambda: load(prefix="module."),
+    r"under prefix 'module\.'[^$]*missing: weight": lambda: load({}, prefix="module."),
     r"reset_after=True": lambda: load(
         module=layerkit.GRU(1, 1, reset_after=False, rngs=nnx.Rngs(0))
     ),
