@@ -1,0 +1,1 @@
+"""Resizing and adaptive average pooling."""
