@@ -8,12 +8,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.lax import DotAlgorithm, DotAlgorithmPreset, Precision
 from jax.typing import DTypeLike
 
 Size = int | np.integer | Sequence[int] | np.ndarray
 Triple = tuple[int, int, int]
 
 CHANNELS_LAST = "layerkit is channels-last: if x is (N, C, ...), use jnp.moveaxis(x, 1, -1)."
+
+_PRESET_LEVELS = {
+    **dict.fromkeys(("TF32_TF32_F32", "BF16_BF16_F32_X3"), Precision.HIGH),
+    **dict.fromkeys(
+        ("F32_F32_F32", "F64_F64_F64", "TF32_TF32_F32_X3", "BF16_BF16_F32_X6", "BF16_BF16_F32_X9"),
+        Precision.HIGHEST,
+    ),
+}
 
 
 def as_array(op: str, name: str, value: Any) -> jax.Array:
@@ -38,12 +47,16 @@ def as_array(op: str, name: str, value: Any) -> jax.Array:
 
 def float_type(*arrays: jax.Array | None) -> np.dtype:
     """The type that the arrays promote to, or the default float if none is floating."""
-    return jnp.result_type(*(array for array in arrays if array is not None), float)
+    dtype = jnp.result_type(*(array for array in arrays if array is not None))
+    # Strict promotion may refuse to mix the arrays, but not to take the mean of integers.
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(dtype, float)
 
 
 def accumulator_type(dtype: DTypeLike) -> np.dtype:
     """The type in which sums of `dtype` are kept: float32 at least."""
-    return jnp.promote_types(dtype, jnp.float32)
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.promote_types(dtype, jnp.float32)
 
 
 def _refuse_traced(op: str, name: str, value: Any) -> None:
@@ -116,15 +129,35 @@ def triple(op: str, name: str, value: Any, *, minimum: int = 1) -> Triple:
 
 
 def matmul_precision(op: str, precision: Any) -> Any:
-    """Returns `precision` as None, or as a hashable pair of `jax.lax.Precision`."""
+    """Returns `precision` as None, or as a hashable pair of `jax.lax.Precision`.
+
+    None stands for `jax.default_matmul_precision`. That is read now, so that it becomes part of
+    the call's description, and holds for a gradient that is traced after the context has ended.
+    """
+    if precision is None:
+        precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
     if precision is None:
         return None
+    if isinstance(precision, str):
+        precision = DotAlgorithmPreset.__members__.get(precision, precision)
+    if isinstance(precision, DotAlgorithm | DotAlgorithmPreset):
+        precision = _precision_of(precision)
     pair = precision if isinstance(precision, tuple | list) else (precision, precision)
     try:
-        left, right = (jax.lax.Precision(entry) for entry in pair)
+        left, right = (Precision(entry) for entry in pair)
     except (TypeError, ValueError) as error:
         raise ValueError(
-            f"{op}: unknown precision {precision!r}. "
-            "Pass None, 'default', 'high', 'highest' or a jax.lax.Precision."
+            f"{op}: unknown precision {precision!r}. Pass None, 'default', 'high', 'highest', "
+            "a jax.lax.Precision, or a dot algorithm such as 'F32_F32_F32'."
         ) from error
     return left, right
+
+
+def _precision_of(algorithm: DotAlgorithm | DotAlgorithmPreset) -> Precision:
+    """The level that is as exact as a dot algorithm. XLA's convolutions know only the levels."""
+    if isinstance(algorithm, DotAlgorithmPreset):
+        return _PRESET_LEVELS.get(algorithm.name, Precision.DEFAULT)
+    types = algorithm.lhs_precision_type, algorithm.rhs_precision_type
+    is_wide = max(np.dtype(dtype).itemsize for dtype in types) >= 4
+    is_in_parts = algorithm.num_primitive_operations > 1
+    return Precision.HIGHEST if is_wide or is_in_parts else Precision.DEFAULT

@@ -70,8 +70,9 @@ def apply(
 
 def _updated(layer: Settings, running: Running, batch: functions.Statistics) -> Running:
     def blend(old: jax.Array, new: jax.Array, fewest: int) -> jax.Array:
-        moved = layer.momentum * old + (1 - layer.momentum) * new
-        return jnp.where(batch.entries >= fewest, moved, old).astype(old.dtype)
+        with jax.numpy_dtype_promotion("standard"):
+            moved = layer.momentum * old + (1 - layer.momentum) * new
+        return jnp.where(batch.entries >= fewest, moved.astype(old.dtype), old)
 
     mean = blend(running[0], batch.mean, 1)
     if not layer.unbiased_running_var:

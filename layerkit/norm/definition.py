@@ -60,7 +60,7 @@ def visible(values: Array, mask: Array | None) -> Array:
 
 
 def centred(spec: NormSpec, x: Array, mean: Array, mask: Array | None) -> Array:
-    return visible(x - spec.spread(mean), mask)
+    return visible(x.astype(mean.dtype) - spec.spread(mean), mask)
 
 
 def moments(spec: NormSpec, x: Array, mask: Array | None) -> tuple[Array, Array]:
@@ -104,7 +104,7 @@ def affine(
     """`(x − mean)·gain + bias`, in which hidden entries depend on `x` alone."""
 
     def apply(x: Array, mean: Array, gain: Array, bias: Array) -> Array:
-        return (x - spec.spread(mean)) * spec.spread(gain) + spec.spread(bias)
+        return centred(spec, x, mean, None) * spec.spread(gain) + spec.spread(bias)
 
     y = apply(visible(x, mask), mean, gain, bias)
     if mask is not None:
@@ -124,4 +124,4 @@ def input_gradient(
     spec: NormSpec, dy: Array, x: Array, mean: Array, gain: Array, slope: Array, offset: Array
 ) -> Array:
     through_statistics = centred(spec, x, mean, None) * spec.spread(slope) + spec.spread(offset)
-    return (dy * spec.spread(gain) + through_statistics).astype(x.dtype)
+    return (dy.astype(gain.dtype) * spec.spread(gain) + through_statistics).astype(x.dtype)

@@ -1,6 +1,7 @@
 """The public norms: they check their arguments, and hand a `NormSpec` to the rules."""
 
 import dataclasses
+import warnings
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -136,6 +137,12 @@ def in_groups(
     """`group_norm`, whose errors name `op`."""
     x = as_samples(op, x)
     size = divide_channels(op, x.shape[-1], "num_groups", num_groups)
+    if size == 1 and all(length == 1 for length in x.shape[1:-1]):
+        warnings.warn(
+            f"{op}: x has shape {x.shape}, so each group holds one value. The norm erases its "
+            "input, and returns the bias. Use a larger input, less downsampling, or fewer groups.",
+            stacklevel=3,
+        )
     spec, x, scale, bias = _check(op, x, scale, bias, None, epsilon, implementation)
     spec = dataclasses.replace(spec, axes=spec.axes[1:], group_size=size)
     return sharding.partitioned(_each_sample, spec, x, scale, bias)
@@ -240,7 +247,9 @@ def _check(
     axes = check_axes(op, "reduction_axes", reduction_axes, x.shape)
     scale = None if scale is None else _per_feature(op, "scale", scale, x, axes)
     bias = None if bias is None else _per_feature(op, "bias", bias, x, axes)
-    dtype = arguments.float_type(x, scale, bias)
+    # A norm computes in float32 at least, so float32 parameters beside half data are no accident.
+    with jax.numpy_dtype_promotion("standard"):
+        dtype = arguments.float_type(x, scale, bias)
     wide, shape = arguments.accumulator_type(dtype), definition.kept_shape(x, axes)
     epsilon = arguments.real(op, "epsilon", epsilon, minimum=0.0)
     return (

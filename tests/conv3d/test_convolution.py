@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 
-from layerkit.conv3d import conv3d, conv3d_kernel_grad, conv_transpose3d
+from layerkit.conv3d import conv3d, conv3d_kernel_grad, conv_transpose3d, max_pool3d
 from layerkit.conv3d.convolution import definition
 from layerkit.conv3d.convolution.checks import Options
-from tests.conv3d.oracles import Conv, convolutions, torch_output_and_gradients
-from tests.support import assert_close, normal, output_and_gradients, reference_cases
+from tests.conv3d.oracles import Conv, channels_first, convolutions, torch_output_and_gradients
+from tests.support import F, assert_close, normal, output_and_gradients, reference_cases, torch
 
 
 def check_reference(function, case, names, **options):
@@ -71,6 +71,23 @@ def test_highest_precision_keeps_exact_zeros(instruction_set):
     np.testing.assert_array_equal(exact[:, :, :, :6], 0)
     assert not np.array_equal(fast, exact), "this shape should take Winograd's method"
     assert_close(fast, exact)
+
+
+def test_highest_precision_keeps_a_max_pools_ties(instruction_set):
+    x, kernel = normal((1, 8, 16, 16, 32), (3, 3, 3, 32, 32))
+    x[:, :, :, 4:] = -1
+
+    def gradient(**options):
+        return jax.jit(jax.grad(lambda x: max_pool3d(conv3d(x, kernel, **options), 2).sum()))(x)
+
+    def theirs(x):
+        weight = torch.tensor(kernel).double().permute(4, 3, 0, 1, 2)
+        y = F.conv3d(channels_first(x), weight, padding=1)
+        return F.max_pool3d(y, 2).sum()
+
+    _, (expected,) = torch_output_and_gradients(theirs, [x], np.float32(1))
+    assert_close(gradient(precision="highest"), expected)
+    assert np.abs(gradient() - expected).max() > 0.1 * np.abs(expected).max(), "as the manual warns"
 
 
 NO_PADS = ((0, 0),) * 3
@@ -264,8 +281,9 @@ def test_nan_stays_in_its_sample(function, implementation):
     np.testing.assert_array_equal(y[::2], clean[::2])
 
 
-def test_subnormal_weights_count_as_zero(instruction_set):
+@pytest.mark.parametrize("function", [conv3d, conv_transpose3d])
+def test_subnormal_weights_count_as_zero(function, instruction_set):
     # Flushing them is what keeps them as fast as other numbers.
     x = np.full((4, 16, 16, 16, 8), 1e30, np.float32)
     kernel = np.full((3, 3, 3, 8, 8), 1e-40, np.float32)
-    np.testing.assert_array_equal(conv3d(x, kernel, implementation="native"), 0)
+    np.testing.assert_array_equal(function(x, kernel, implementation="native"), 0)

@@ -25,7 +25,7 @@ def _max_pool(x, **options):
 
 def _train(x, scale, bias, **options):
     y, mean, var = batch_norm_train(x, scale, bias, **options)
-    return y + (mean * var).reshape(1, 1, 1, 1, -1)
+    return y + (mean * var).reshape(1, 1, 1, 1, -1).astype(y.dtype)
 
 
 def _inference(x, mean, deviation, scale, bias, **_):

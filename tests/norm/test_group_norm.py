@@ -143,6 +143,26 @@ def test_errors(message):
         ERRORS[message]()
 
 
+@pytest.mark.parametrize(
+    "norm",
+    [
+        functools.partial(group_norm, num_groups=6),
+        layerkit.InstanceNorm(6, **RNGS),
+        layerkit.GroupNorm(6, 6, **RNGS),
+        functools.partial(linen_call, linen.InstanceNorm()),
+        functools.partial(linen_call, linen.GroupNorm(6)),
+    ],
+)
+def test_a_norm_over_one_value_warns(norm):
+    with pytest.warns(UserWarning, match=r"\(2, 1, 1, 1, 6\).*one value.*erases its input"):
+        assert not norm(X[:, :1, :1, :1]).any()
+
+
+@pytest.mark.filterwarnings("error")
+def test_one_voxel_in_a_group_of_several_channels_is_no_mistake():
+    assert group_norm(X[:, :1, :1, :1], num_groups=2).all()
+
+
 def test_a_large_constant_patch_gives_zeros(implementation):
     air = np.full((1, 60, 61, 62, 2), -1000.3, np.float32)
     assert not group_norm(air, num_groups=2, implementation=implementation).any()

@@ -44,8 +44,8 @@ def max_pool(spec: MaxPoolSpec, x: Array) -> tuple[Array, Array]:
 def add_at_winners(spec: MaxPoolSpec, dy: Array, winners: Array) -> Array:
     shape = (dy.shape[0], *spec.geometry.size, dy.shape[-1])
     zeros = jnp.zeros_like(dy, accumulator_type(dy.dtype), shape)
-    total = zeros.at[_subscripts(spec.geometry, winners)].add(dy, mode="promise_in_bounds")
-    return total.astype(dy.dtype)
+    at_winners = zeros.at[_subscripts(spec.geometry, winners)]
+    return at_winners.add(dy.astype(zeros.dtype), mode="promise_in_bounds").astype(dy.dtype)
 
 
 def offsets(geometry: Geometry, winners: Array) -> Array:

@@ -56,7 +56,8 @@ def _avg_pool(spec: AvgPoolSpec, x: Array) -> Array:
 
 
 def _avg_pool_backward(spec: AvgPoolSpec, _: None, dy: Array) -> tuple[Array]:
-    dx = dy / definition.window_counts(spec, accumulator_type(dy.dtype))
+    wide = accumulator_type(dy.dtype)
+    dx = dy.astype(wide) / definition.window_counts(spec, wide)
     for index, axis in enumerate(spec.geometry, 1):
         pads = (axis.window - 1 - axis.low, axis.window - 1 - axis.reach, axis.stride - 1)
         spaced = lax.pad(dx, jnp.zeros((), dx.dtype), along(index, pads, (0, 0, 0)))
