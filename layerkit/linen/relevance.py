@@ -34,6 +34,7 @@ class LRP(nn.Module):
         *args: Any,
         target: ArrayLike | None = None,
         output_relevance: OutputRelevance | None = None,
+        **options: Any,
     ) -> Explanation:
         model = self.model
         if isinstance(model, nn.Module):
@@ -48,5 +49,11 @@ class LRP(nn.Module):
                 return module.apply(variables, *inputs, **options)[0]
 
         return explain(
-            model, x, *args, target=target, output_relevance=output_relevance, rules=self.rules
+            model,
+            x,
+            *args,
+            target=target,
+            output_relevance=output_relevance,
+            rules=self.rules,
+            **options,
         )

@@ -18,13 +18,13 @@ class Composite:
       conv: the rule for convolutions.
       dense: the rule for dense layers.
       first: the rule for each weighted layer that no other weighted layer feeds.
+      last: the rule for each weighted layer that feeds no other. It goes before `first`.
       by_name: rules for the layers whose names match glob patterns. It goes before the others,
         and the first pattern that matches wins.
       attention: `"attn_lrp"` (Achtibat et al. 2024) passes relevance through the attention
         weights too; `"cp_lrp"` (Ali et al. 2022) takes them as constants.
-      norm_shift: `"pass"` hands the share of a LayerNorm's learned shift on to its input, and
-        `"absorb"` keeps it, as a bias does. Group, instance and RMS norms count too. Deep
-        pretrained transformers need `"absorb"`, or their relevance grows from layer to layer.
+      norm_shift: `"absorb"` leaves a norm's shift its share, as a bias has. `"pass"` hands that
+        share on to the norm's input, where it can grow from layer to layer without bound.
       stabilizer: the `ε` of sums, means and attention.
 
     Examples:
@@ -36,16 +36,18 @@ class Composite:
     conv: Rule
     dense: Rule
     first: Rule | None = None
+    last: Rule | None = None
     by_name: Mapping[str, Rule] | None = dataclasses.field(default=None, hash=False)
     attention: Literal["attn_lrp", "cp_lrp"] = "attn_lrp"
-    norm_shift: Literal["pass", "absorb"] = "pass"
+    norm_shift: Literal["pass", "absorb"] = "absorb"
     stabilizer: float = 1e-6
 
     def __post_init__(self) -> None:
         check_rule("Composite", "conv", self.conv)
         check_rule("Composite", "dense", self.dense)
-        if self.first is not None:
-            check_rule("Composite", "first", self.first)
+        for name in ("first", "last"):
+            if getattr(self, name) is not None:
+                check_rule("Composite", name, getattr(self, name))
         if self.by_name is not None:
             if not isinstance(self.by_name, Mapping) or not all(
                 isinstance(pattern, str) for pattern in self.by_name
@@ -88,17 +90,20 @@ def check_rule(op: str, name: str, rule: Any) -> None:
         )
 
 
-def as_composite(op: str, rules: Composite | Rule | None) -> Composite:
-    if rules is None:
-        return epsilon_plus()
-    if isinstance(rules, Composite):
+def as_composite(op: str, rules: Composite | Rule | None) -> Composite | None:
+    if rules is None or isinstance(rules, Composite):
         return rules
     check_rule(op, "rules", rules)
     return Composite(conv=rules, dense=rules)
 
 
+def default_composite(has_attention: bool = False) -> Composite:
+    """`Epsilon` leaves a transformer's maps noisy, but the last layer needs it for the signs."""
+    return epsilon_plus(dense=Gamma(0.25), last=Epsilon()) if has_attention else epsilon_plus()
+
+
 def epsilon_plus(**options: Any) -> Composite:
-    """`ZPlus` for convolutions and `Epsilon` for dense layers: the default.
+    """`ZPlus` for convolutions and `Epsilon` for dense layers: the default, without attention.
 
     `options` replace any of `Composite`'s, here as in the other presets.
 

@@ -1,11 +1,15 @@
 """What `explain` returns, and how it prints."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+
+# A sound explanation's absolute sum grows too, where large contributions cancel. In the networks
+# of `benchmarks/faithfulness.py` and of the tests, it grows far less than this.
+_MOST_GROWTH = 1000
 
 
 @jax.tree_util.register_dataclass
@@ -19,6 +23,7 @@ class LayerRelevance:
       rule: the name of the rule that served it.
       relevance: the relevance at its output, stacked over the steps of a scan.
       absorbed: what it received less what it passed on, a scalar.
+      passed: the absolute sum of what it passed on, a scalar.
     """
 
     name: str = dataclasses.field(metadata={"static": True})
@@ -26,6 +31,7 @@ class LayerRelevance:
     rule: str = dataclasses.field(metadata={"static": True})
     relevance: jax.Array
     absorbed: jax.Array
+    passed: jax.Array | float = 0.0
 
 
 @jax.tree_util.register_pytree_node_class
@@ -56,41 +62,102 @@ class Explanation:
       output: `model(x)`.
       start: the relevance that the propagation began with, shaped like `output`.
       layers: a `LayerRelevance` for each layer, from input to output.
+      no_target: if `target` was given, true for each sample whose target is out of range.
     """
 
     relevance: Any
     output: jax.Array
     start: jax.Array
     layers: tuple[LayerRelevance, ...]
+    no_target: jax.Array | None = None
 
     def __str__(self) -> str:
-        absorbed = _total([layer.absorbed for layer in self.layers])
-        first = ("(input)", "", "", _total(self.relevance), "")
-        return _table(
-            [first, *_rows(self.layers), ("(start)", "", "", _total(self.start), absorbed)]
-        )
+        absorbed = _shown(_sum([layer.absorbed for layer in self.layers]))
+        first = ("(input)", "", "", *_sums(self.relevance), "")
+        last = ("(start)", "", "", *_sums(self.start), absorbed)
+        table = _table([first, *_rows(self.layers), last])
+        if _sum(self) is None:
+            return table
+        return "\n".join([table, *_missing_targets(self.no_target), *_blow_up(self)])
+
+
+def _missing_targets(no_target: jax.Array | None) -> list[str]:
+    if no_target is None or not np.any(no_target):
+        return []
+    samples = [str(at[0] if len(at) == 1 else tuple(at)) for at in np.argwhere(no_target).tolist()]
+    listed = ", ".join(samples[:10]) + (f" and {len(samples) - 10} more" * (len(samples) > 10))
+    whom = f" for sample{'s' * (len(samples) > 1)} {listed}" if np.ndim(no_target) else ""
+    return [f"No target{whom}: it is out of range, so the relevance there is zero."]
+
+
+def _blow_up(explanation: Explanation) -> list[str]:
+    """Names the layer in which the relevance grew most, if it has grown beyond reason."""
+    if not explanation.layers:
+        return []
+    sizes = [(_size(layer.relevance), _size(layer.passed), layer) for layer in explanation.layers]
+    if not np.isfinite([_size(explanation.start), _size(explanation.relevance)]).all():
+        broken = [
+            layer.name
+            for received, passed, layer in sizes
+            if np.isfinite(received) > np.isfinite(passed)
+        ]
+        where = f"layer {broken[-1]} on" if broken else "the start"
+        return [f"The relevance is not finite from {where}. Check x and the weights for NaN."]
+    # A logit near zero is still a sum of large parts, so the last layer's growth does not count.
+    sound = max(_size(explanation.start), sizes[-1][1])
+    largest = max(passed for _, passed, _ in sizes)
+    if largest <= _MOST_GROWTH * sound:
+        return []
+    growths = [(passed / received, layer) for received, passed, layer in sizes if passed > sound]
+    factor, layer = max(growths, key=lambda pair: pair[0])
+    if any(each.kind == "shift" and each.rule == "pass" for each in explanation.layers):
+        remedy = 'Let the shifts absorb their share: norm_shift="absorb", and bias="absorb".'
+    elif layer.kind in ("conv", "dense"):
+        remedy = f"Give it a larger ε, as with by_name={{{layer.name!r}: Epsilon(0.01)}}."
+    else:
+        remedy = "Give the composite a larger stabilizer, as with epsilon_plus(stabilizer=0.01)."
+    return [
+        f"The relevance has blown up, to {largest / sound:.2g} times its size at the output. Do "
+        f"not trust this map.\nIt grew most in {layer.name}, {factor:.2g} times, by a division by "
+        f"values near zero. {remedy}"
+    ]
 
 
 def _rows(layers: Sequence[LayerRelevance]) -> list[tuple[str, ...]]:
     return [
-        (layer.name, layer.kind, layer.rule, _total(layer.relevance), _total(layer.absorbed))
+        (layer.name, layer.kind, layer.rule, *_sums(layer.relevance), _shown(_sum(layer.absorbed)))
         for layer in layers
     ]
 
 
-def _total(tree: Any) -> str:
+def _sum(tree: Any, of: Callable[[Any], np.ndarray] = np.asarray) -> float | None:
+    """None while the values are not known."""
     leaves = jax.tree.leaves(tree)
     if any(isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct) for leaf in leaves):
-        return "?"
-    return f"{sum(np.asarray(leaf).sum(dtype=np.float64) for leaf in leaves):.5g}"
+        return None
+    with np.errstate(invalid="ignore"):
+        return sum(float(of(np.asarray(leaf)).sum(dtype=np.float64)) for leaf in leaves)
+
+
+def _size(tree: Any) -> float:
+    return _sum(tree, np.abs) or 0.0
+
+
+def _sums(tree: Any) -> tuple[str, str]:
+    return _shown(_sum(tree)), _shown(_sum(tree, np.abs))
+
+
+def _shown(total: float | None) -> str:
+    return "?" if total is None else f"{total:.5g}"
 
 
 def _table(rows: Sequence[tuple[str, ...]]) -> str:
-    lines = [("layer", "kind", "rule", "relevance", "absorbed"), *rows]
+    lines = [("layer", "kind", "rule", "relevance", "absolute", "absorbed"), *rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join(
         "  ".join(
-            f"{cell:{side}{width}}" for cell, side, width in zip(line, "<<<>>", widths, strict=True)
+            f"{cell:{side}{width}}"
+            for cell, side, width in zip(line, "<<<>>>", widths, strict=True)
         ).rstrip()
         for line in lines
     )

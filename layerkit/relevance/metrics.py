@@ -10,8 +10,8 @@ from jax.typing import ArrayLike
 
 from layerkit._core import arguments
 from layerkit._core.capture import capture
-from layerkit.relevance.engine import grouping, tracing
-from layerkit.relevance.start import target_mask
+from layerkit.relevance.engine import channels, grouping, tracing
+from layerkit.relevance.start import check_class_axis, target_mask
 
 Array = jax.Array
 
@@ -26,6 +26,7 @@ def perturbation_curve(
     fraction: float = 1.0,
     baseline: ArrayLike = 0,
     order: Literal["most_first", "least_first"] = "most_first",
+    class_axis: int | None = None,
 ) -> Array:
     """The target's output as ever more of the input is replaced (Samek et al. 2017).
 
@@ -43,6 +44,7 @@ def perturbation_curve(
       fraction: how much of the input has been replaced after the last step.
       baseline: what replaces an entry, such as a blurred image or a mask token. Broadcasts to `x`.
       order: which entries go first.
+      class_axis: as in `explain`.
 
     Returns:
       `(N, steps + 1)`, from the output for the unchanged `x` on. Relevance that holds a NaN has no
@@ -75,7 +77,9 @@ def perturbation_curve(
     captured = capture(model, args)
 
     def run(count: Array) -> Array:
-        return captured.call(captured.arrays, jnp.where(ranks < count, filler, data))
+        with jax.numpy_dtype_promotion("standard"):
+            perturbed = jnp.where(ranks < count, filler, data)
+        return captured.call(captured.arrays, perturbed)
 
     outputs = jax.lax.map(run, counts)
     if not isinstance(outputs, Array) or outputs.ndim < 3 or outputs.shape[1] != len(data):
@@ -84,8 +88,12 @@ def perturbation_curve(
             f"{op}: the model must return one array (N, ..., classes) with N = {len(data)}, got "
             f"{shapes}. For one score for each sample, make it return y[:, None]."
         )
-    grouping.tag_model(op, tracing.trace(model, data, args))
-    chosen = target_mask(op, target, outputs[0], outputs[0])
+    graph = tracing.trace(model, data, args)
+    grouping.tag_model(op, graph)
+    if class_axis is None:
+        class_axis = channels.class_axis(graph)
+    axis = check_class_axis(op, class_axis, outputs.shape[1:])
+    chosen = target_mask(op, target, outputs[0], outputs[0], axis)
     curve = jnp.where(chosen[None], outputs, 0).sum(range(2, outputs.ndim)).T
     return jnp.where(jnp.isnan(flat).any(1, keepdims=True), jnp.nan, curve)
 
@@ -164,7 +172,7 @@ def pointing_game(
     def hits(scores: Array, inside: Array) -> Array:
         peak = jnp.unravel_index(scores.argmax(), grid)
         offsets = zip(jnp.indices(grid, sparse=True), peak, steps, strict=True)
-        squared = sum(((position - at) * step) ** 2 for position, at, step in offsets)
+        squared = sum(((position - at).astype(float) * step) ** 2 for position, at, step in offsets)
         near = jnp.any(inside.reshape(grid) & (squared <= tolerance**2 * (1 + 1e-6)))
         return near & (scores.max() > scores.min()) & ~jnp.isnan(scores).any()
 
@@ -199,6 +207,7 @@ def _aligned_shape(
 def _pooled(op: str, relevance: ArrayLike, mask: ArrayLike) -> tuple[Array, Array]:
     scores, inside = _as_batch(op, "relevance", relevance), _as_batch(op, "mask", mask)
     shape = _aligned_shape(op, "mask", inside.shape, "relevance", scores.shape)
-    scores = scores.astype(arguments.accumulator_type(arguments.float_type(scores)))
+    with jax.numpy_dtype_promotion("standard"):
+        scores = scores.astype(arguments.accumulator_type(arguments.float_type(scores)))
     channels = [axis for axis, size in enumerate(shape) if size != scores.shape[axis]]
-    return scores.sum(channels, keepdims=True), inside.reshape(shape) != 0
+    return scores.sum(channels, keepdims=True), inside.reshape(shape).astype(bool)

@@ -21,7 +21,7 @@ class LRP(nnx.Module):
 
     Args:
       model: the model to explain.
-      rules: a `Composite`, or one rule for every weighted layer. By default `epsilon_plus()`.
+      rules: a `Composite`, or one rule for every weighted layer. By default as in `explain`.
 
     Examples:
       >>> import jax.numpy as jnp
@@ -42,7 +42,14 @@ class LRP(nnx.Module):
         *args: Any,
         target: ArrayLike | None = None,
         output_relevance: OutputRelevance | None = None,
+        **options: Any,
     ) -> Explanation:
         return explain(
-            self.model, x, *args, target=target, output_relevance=output_relevance, rules=self.rules
+            self.model,
+            x,
+            *args,
+            target=target,
+            output_relevance=output_relevance,
+            rules=self.rules,
+            **options,
         )

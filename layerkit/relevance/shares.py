@@ -11,6 +11,9 @@ from jax.typing import ArrayLike
 Array = jax.Array
 Linear = Callable[[Array, Array], Array]
 
+# Masks are -inf, the least float, -1e9 or -1e4. No real logit comes near.
+MASKED_BELOW = -5e3
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class LayerMap:
@@ -42,7 +45,7 @@ def stabilized_ratio(relevance: Array, total: Array, epsilon: ArrayLike) -> Arra
     """`relevance / (total + ε·sign(total))` with `sign(0) = 1`, and 0 where that divides by 0."""
     epsilon = jnp.asarray(epsilon, total.dtype)
     divisor = total + jnp.where(total < 0, -epsilon, epsilon)
-    return relevance / jnp.where(divisor == 0, jnp.inf, divisor)
+    return jnp.where(divisor == 0, 0, relevance / jnp.where(divisor == 0, 1, divisor))
 
 
 def unbroadcast(relevance: Array, shape: tuple[int, ...]) -> Array:

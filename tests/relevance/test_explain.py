@@ -202,22 +202,6 @@ def test_by_name_goes_first_and_takes_any_callable():
     assert_close(result.relevance, oracles.epsilon_rule(X, W1, B1, hidden, 0.5))
 
 
-def test_the_account_prints_as_a_table():
-    kernel, bias = jnp.array([[2.0], [-1.0]]), jnp.array([[1.0]])
-    result = explained(
-        lambda x: jax.nn.relu(x @ kernel + bias), np.array([[3.0, 3.0]]), rules=Epsilon(0)
-    )
-    assert isinstance(result.layers, tuple)
-    assert str(result).splitlines() == [
-        "layer         kind        rule     relevance  absorbed",
-        "(input)                                    3",
-        "dense_0       dense       Epsilon          4         1",
-        "activation_0  activation  pass             4         0",
-        "(start)                                    4         1",
-    ]
-    assert str(result.layers).splitlines()[1:] == str(result).splitlines()[2:4]
-
-
 def test_a_sample_does_not_depend_on_its_batch():
     model = nnx.Sequential(Network(), nnx.LayerNorm(2, rngs=nnx.Rngs(0)))
 

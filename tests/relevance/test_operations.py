@@ -37,11 +37,14 @@ def relevance_of(model, x=X, start=START, **options):
         lambda x: jnp.where(x > 0.5, x, SCALE * x + 1),
         lambda x: x + jnp.sin(SCALE * x) ** 2 / SCALE,
         lambda x: jnp.clip(x, -1, 1) * (x != 0),
+        lambda x: jnp.log(1 + jnp.exp(x)),
+        lambda x: 0.5 * jnp.tanh(x) + 0.5,
     ],
 )
 def test_an_elementwise_function_is_one_activation(function):
+    # The sine keeps a softplus or a sigmoid from being the last layer, which is left out.
     result = explained(
-        lambda x: function(x @ KERNEL + BIAS), X, output_relevance=START, rules=ZPlus()
+        lambda x: jnp.sin(function(x @ KERNEL + BIAS)), X, output_relevance=START, rules=ZPlus()
     )
     assert kinds(result) == ["dense", "activation"]
     assert_close(result.relevance, oracles.z_plus_rule(X, KERNEL, BIAS[0], START), 1e-9)
@@ -90,7 +93,9 @@ def test_folding_stops_at_a_value_with_two_consumers():
         return jnp.stack([z * SCALE + SHIFT, z])
 
     result = relevance_of(model, start=np.stack([START, 2 * START]), rules=ZPlus())
-    assert_close(result, oracles.z_plus_rule(X, KERNEL, BIAS[0], 3 * START), 1e-9)
+    scaled = (X @ KERNEL + BIAS) * SCALE
+    at_layer = 2 * START + START * scaled / stabilize(scaled + SHIFT)
+    assert_close(result, oracles.z_plus_rule(X, KERNEL, BIAS[0], at_layer), 1e-9)
 
 
 def test_input_normalisation_passes_through():
@@ -217,14 +222,27 @@ def test_unpooling_follows_the_data():
         lambda z: jax.nn.softmax(z, where=START > -1),
         lambda z: jax.nn.sigmoid(z.mean(0))[None].astype(jnp.float32),
         lambda z: jax.nn.sigmoid(jnp.cumprod(z, 1)),
+        jax.nn.hard_sigmoid,
+        lambda z: jnp.clip(0.2 * z + 0.5, 0, 1),
+        lambda z: 1 / (1 + jnp.exp(-z)),
+        lambda z: jnp.exp(z) / (jnp.exp(z) + 1),
+        lambda z: (1 + jnp.tanh(z / 2)) / 2,
+        lambda z: jnp.exp(-8 * jax.nn.softplus(z)),
+        lambda z: jnp.exp(jax.nn.softplus(z) * -jnp.exp(SCALE)),
+        lambda z: jnp.exp(jnp.einsum("ni,k->nik", jax.nn.softplus(z), -np.ones(1)))[..., 0],
+        lambda z: jnp.exp(-jax.nn.softplus(SCALE) * jax.nn.sigmoid(z)),
     ],
 )
 def test_a_gate_leaves_all_to_the_signal(gate):
     assert_close(relevance_of(lambda x: gate(x[0]) * x[1], (X, X + 1)), (0 * X, START), 0)
 
 
-def test_other_products_give_half_each():
-    result = relevance_of(lambda x: jnp.tanh(x[0]) * x[1], (X, BIAS))
+@pytest.mark.parametrize(
+    "factor",
+    [jnp.tanh, lambda z: jnp.clip(z, 0, 1), jax.nn.softplus, lambda z: jnp.exp(jax.nn.softplus(z))],
+)
+def test_other_products_give_half_each(factor):
+    result = relevance_of(lambda x: factor(x[0]) * x[1], (X, BIAS))
     assert_close(result, (START / 2, START.sum(0, keepdims=True) / 2), 1e-12)
 
 
@@ -247,7 +265,8 @@ def test_other_products_give_half_each():
 def test_a_norm_is_a_centring_with_a_constant_deviation(make, groups, axes):
     x, start = normal((2, 3, 4), (2, 3, 4), dtype=float)
     noise = nnx.initializers.normal(1.0)
-    result = relevance_of(make(scale_init=noise, bias_init=noise, rngs=nnx.Rngs(0)), x, start)
+    norm = make(scale_init=noise, bias_init=noise, rngs=nnx.Rngs(0))
+    result = relevance_of(norm, x, start, rules=layerkit.relevance.epsilon_plus(norm_shift="pass"))
     x, start = x.reshape(groups), start.reshape(groups)
     ratio = start / stabilize(x - x.mean(axes, keepdims=True))
     assert_close(result.reshape(groups), x * (ratio - ratio.mean(axes, keepdims=True)), 1e-9)
@@ -268,12 +287,12 @@ def test_a_norm_without_centring_passes_through(make):
 
 
 @pytest.mark.parametrize("kind", [nnx.LayerNorm, nnx.InstanceNorm])
-def test_a_norms_shift_may_absorb_its_share(kind):
+def test_a_norms_shift_absorbs_its_share(kind):
     """Then a norm is linear, and relevance is the gradient at a fixed deviation times the input."""
     x, start = normal((2, 3, 4), (2, 3, 4), dtype=float)
     noise, axis = nnx.initializers.normal(1.0), 2 if kind is nnx.LayerNorm else 1
     norm = kind(4, scale_init=noise, bias_init=noise, epsilon=0, rngs=nnx.Rngs(0))
-    rules = layerkit.relevance.epsilon_plus(norm_shift="absorb", stabilizer=0)
+    rules = layerkit.relevance.epsilon_plus(stabilizer=0)
     result = explained(norm, x, output_relevance=lambda y: y * start, rules=rules)
     gradient = start * np.asarray(norm.scale[...]) / x.std(axis, keepdims=True)
     assert_close(result.relevance, x * (gradient - gradient.mean(axis, keepdims=True)), 1e-9)

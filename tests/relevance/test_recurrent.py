@@ -198,3 +198,24 @@ def test_an_ntm_module_with_masks_and_several_heads_has_only_gates():
     assert not {"softmax", "attention", "product"} & set(kinds(result))
     assert "half" not in {layer.rule for layer in result.layers}
     assert (result.relevance != 0).all(-1).tolist() == [[True] * 4, [True, True, False, False]]
+
+
+def by_scan(keep, content):
+    return jax.lax.scan(lambda h, t: (t[0] * h + t[1], None), 0 * content[0], (keep, content))[0]
+
+
+def by_associative_scan(keep, content):
+    def join(earlier, later):
+        return earlier[0] * later[0], later[0] * earlier[1] + later[1]
+
+    return jax.lax.associative_scan(join, (keep, content))[1][-1]
+
+
+@pytest.mark.parametrize("run", [by_scan, by_associative_scan])
+@pytest.mark.parametrize(
+    "gate", [lambda z: jnp.exp(-jax.nn.softplus(-z)), lambda z: jax.nn.hard_sigmoid(z - 0.5)]
+)
+def test_a_decaying_state_leaves_its_relevance_to_the_step_that_wrote_it(run, gate):
+    steps, content = np.full((32, 1, 1), 3.0), np.eye(32, 1)[..., None]
+    result = explained(lambda x: run(gate(x[0]), x[1]), (steps, content))
+    assert_close(result.relevance, (0 * steps, content * result.output), 1e-3)

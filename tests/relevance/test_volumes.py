@@ -1,6 +1,7 @@
 """Convolutions and pools of every geometry on layerkit's kernels, and the types that scans have."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import layerkit
-from layerkit.relevance import AlphaBeta, Epsilon, Flat, Gamma, WSquare, ZBox, ZPlus, explain
+from layerkit.relevance import (
+    AlphaBeta,
+    Epsilon,
+    Flat,
+    Gamma,
+    WSquare,
+    ZBox,
+    ZPlus,
+    explain,
+    perturbation_curve,
+    pointing_game,
+    relevance_mass,
+)
 from tests.relevance.oracles import explained
 from tests.support import assert_close, normal
 
@@ -113,3 +126,77 @@ def test_a_scan_as_stored_is_as_in_float32():
     stored = np.asfortranarray((100 * SCAN).astype(np.int16))
     expected = explained(cnn(), stored.astype(np.float32), target=0)
     assert_close(explained(model, stored, target=0).relevance, expected.relevance)
+
+
+@pytest.mark.parametrize("conv", [nnx.Conv, layerkit.Conv3D])
+def test_a_flat_background_keeps_its_ties_through_max_pools(conv):
+    scan = np.where(SCAN > 0, 300 * SCAN, -1024).astype(np.float32)
+    precise = cnn(conv=functools.partial(conv, precision="highest"))
+    result, expected = (explained(m, scan, target=0) for m in (cnn(conv=conv), precise))
+    assert_close(result.relevance, expected.relevance, 1e-3)
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        lambda x: x,
+        lambda x: jnp.where(x[:, ::-1], 1.0, -1.0),
+        lambda x: 2 * layerkit.MaxPool3D(1)(x).astype(jnp.float32) - 0.5,
+    ],
+)
+def test_a_boolean_volume_is_as_in_float32(prepare):
+    conv, volume = layerkit.Conv3D(1, 2, 1, rngs=nnx.Rngs(0)), normal((1, 2, 2, 2, 1)) > 0
+    seen = np.asarray(prepare(volume), np.float32)
+    expected = np.abs(seen * np.asarray(conv.kernel[..., 0])).sum()
+    alone = explained(lambda x: conv(prepare(x)), volume, target=0, rules=Epsilon())
+    assert_close(np.abs(alone.relevance).sum(), expected, 1e-4)
+    both = explained(lambda x: conv(prepare(x[0])) + x[1], (volume, 1.0), target=0, rules=Epsilon())
+    assert_close(both.relevance[0], alone.relevance, 1e-4)
+
+
+def test_a_layer_that_asks_for_plain_jax_gets_it():
+    plain = functools.partial(layerkit.Conv3D, implementation="xla")
+    model = nnx.Sequential(
+        plain(1, 2, 3, rngs=nnx.Rngs(0)), layerkit.MaxPool3D(2, implementation="xla")
+    )
+    assert "custom_call" not in jax.jit(explain).lower(model, SCAN).as_text()
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_an_accelerator_is_asked_for_float32_products(platform):
+    volumes, signals = cnn(), nnx.Conv(1, 2, (3,), rngs=nnx.Rngs(0))
+
+    def model(x):
+        y = signals(volumes(x)[..., None])
+        return jax.lax.cond(y.sum() > 0, lambda: y @ y.mT, lambda: y)
+
+    traced = jax.jit(lambda x: explain(model, x).relevance).trace(SCAN)
+    lines = traced.lower(lowering_platforms=(platform,)).as_text().splitlines()
+    products = [line for line in lines if re.search(r"stablehlo.(convolution|dot_general)", line)]
+    assert len(products) >= 10
+    assert all("HIGHEST" in line and "DEFAULT" not in line for line in products)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        lambda: jax.default_matmul_precision("highest"),
+        lambda: jax.default_matmul_precision("F32_F32_F32"),
+        lambda: jax.numpy_dtype_promotion("strict"),
+        lambda: jax.debug_infs(True),
+    ],
+)
+def test_jaxs_settings_change_nothing(setting):
+    conv, x = nnx.Conv(1, 2, (2, 2, 2), rngs=nnx.Rngs(0)), SCAN[:, :4, :4, 6:10]
+
+    def scores():
+        def model(x):
+            return nnx.max_pool(nnx.relu(conv(x)), (2, 2, 2), (2, 2, 2))
+
+        relevance = explain(model, x, target=1).relevance
+        curve = perturbation_curve(model, x, relevance, steps=1)
+        return relevance, curve, relevance_mass(relevance, x > 1), pointing_game(relevance, x > 1)
+
+    expected = scores()
+    with setting():
+        assert_close(scores(), expected)

@@ -5,11 +5,11 @@ import fnmatch
 import functools
 import re
 
-from layerkit.relevance.composites import Composite
-from layerkit.relevance.engine import treatments
-from layerkit.relevance.engine.graph import Node
+from layerkit.relevance.composites import Composite, default_composite
+from layerkit.relevance.engine import patterns, treatments
+from layerkit.relevance.engine.graph import Node, Value
 from layerkit.relevance.engine.layers import Layer, Plan
-from layerkit.relevance.rules import Rule, tolerates_inexact_zeros
+from layerkit.relevance.rules import Rule, ZBox, tolerates_inexact_zeros
 
 # The usual names of a module's main array, which add nothing to the module's own.
 _KERNEL_NAMES = ("kernel", "weight", "embedding")
@@ -17,28 +17,49 @@ _KERNEL_NAMES = ("kernel", "weight", "embedding")
 _UNSPECIFIC_SCOPE = re.compile(r",|->|^eqx\.")
 
 
-def assign(plan: Plan, composite: Composite) -> bool:
-    """Fills the plan's layers in, and says whether a rule needs convolutions with exact zeros."""
+def name_layers(plan: Plan, fullest: Plan) -> None:
+    """Numbers the layers as in `fullest`, so that a name does not depend on the composite."""
     counts: collections.Counter[str | None] = collections.Counter()
-    for layer in plan.layers():
-        layer.name = _name(layer, counts[layer.kind])
+    names = {}
+    for layer in fullest.layers():
+        names[layer.kind, layer.outputs[0]] = _name(layer, counts[layer.kind])
         counts[layer.kind] += 1
-    weighted = [layer for layer in plan.layers() if layer.chain]
-    _check_used(composite, weighted)
+    for layer in plan.layers():
+        layer.name = names[layer.kind, layer.outputs[0]]
+
+
+def assign(plan: Plan, given: Composite | None) -> set[Value]:
+    """Gives out the rules. Returns the values whose convolutions must not use Winograd's method.
+
+    That leaves rounding noise in place of zeros, which some rules divide by, and breaks the ties
+    of a maximum over a flat background.
+    """
+    layers = list(plan.layers())
+    composite = given or default_composite(any(layer.kind == "attention" for layer in layers))
+    weighted = [layer for layer in layers if layer.chain]
+    inner = plan.graph.feeders(patterns.is_weighted) if composite.last else set()
+    last = [layer for layer in weighted if layer.outputs[0] not in inner]
+    if given:
+        _check_used(given, weighted, last)
     exact = False
     for layer in weighted:
         assert layer.chain
-        rule = _choose(composite, layer)
+        rule = _choose(composite, layer, layer.outputs[0] not in inner)
         layer.rule = getattr(rule, "__name__", type(rule).__name__)
-        layer.backward = functools.partial(treatments.weighted, layer.chain, rule)
+        # The bounds of `ZBox` are those of the layer's own input, after any normalisation.
+        folds_input = composite.norm_shift == "absorb" and not isinstance(rule, ZBox)
+        layer.backward = functools.partial(treatments.weighted, layer.chain, rule, folds_input)
         exact |= not tolerates_inexact_zeros(rule)
-    return exact
+    maxima = {layer.node for layer in layers if layer.rule == "winner"}
+    return plan.graph.feeders(maxima.__contains__, plan.graph.outputs if exact else ())
 
 
-def _choose(composite: Composite, layer: Layer) -> Rule:
+def _choose(composite: Composite, layer: Layer, is_last: bool) -> Rule:
     for pattern, rule in (composite.by_name or {}).items():
         if fnmatch.fnmatchcase(layer.name, pattern):
             return rule
+    if composite.last is not None and is_last:
+        return composite.last
     if composite.first is not None and _is_first(layer):
         return composite.first
     return composite.conv if layer.kind == "conv" else composite.dense
@@ -48,7 +69,7 @@ def _is_first(layer: Layer) -> bool:
     return not layer.inputs[0].facts.weighted
 
 
-def _check_used(composite: Composite, weighted: list[Layer]) -> None:
+def _check_used(composite: Composite, weighted: list[Layer], last: list[Layer]) -> None:
     names = list(dict.fromkeys(layer.name for layer in weighted))
     for pattern in composite.by_name or ():
         if not any(fnmatch.fnmatchcase(name, pattern) for name in names):
@@ -60,6 +81,11 @@ def _check_used(composite: Composite, weighted: list[Layer]) -> None:
         raise ValueError(
             f"explain: no layer can take the rule first={composite.first!r}, since the first "
             "layer is also a later step of a scan. Use a composite without first."
+        )
+    if composite.last is not None and weighted and not last:
+        raise ValueError(
+            f"explain: no layer can take the rule last={composite.last!r}, since each feeds "
+            "another, or itself in a scan. Use a composite without last."
         )
 
 

@@ -6,13 +6,12 @@ from functools import partial
 import jax.numpy as jnp
 
 from layerkit.relevance.composites import Composite
-from layerkit.relevance.engine import errors, folding, operations, patterns, treatments
+from layerkit.relevance.engine import elementwise, errors, folding, operations, patterns, treatments
 from layerkit.relevance.engine.graph import Graph, Node, Value
 from layerkit.relevance.engine.layers import Backward, Layer
-from layerkit.relevance.engine.operations import BILINEAR, COPIES, ELEMENTWISE, MOVES, SUMS
+from layerkit.relevance.engine.operations import BILINEAR, ELEMENTWISE, MOVES, SUMS
 
 _GATES = ("gate", "softmax")
-_AFFINE = COPIES | {"add", "sub", "mul", "div", "neg"}
 _KINDS = {
     **dict.fromkeys(("reduce_window_max", "layerkit_max_pool"), "max_pool"),
     **dict.fromkeys(("reduce_max", "max"), "max"),
@@ -29,38 +28,19 @@ class Classifier:
         self.composite = composite
         self.chains: dict[Value, folding.Chain] = {}
         self.means: dict[Value, list[Node]] = {}
-        # For each elementwise function of a single tensor: that tensor, and the simplest name.
-        self.roots: dict[Value, tuple[Value, str | None]] = {}
+        self.functions = elementwise.Functions()
         consumers = graph.sole_consumers()
         for node in graph.nodes:
             if not node.outputs or node.output in self.chains or node.output in self.means:
                 continue
             if patterns.is_weighted(node):
-                chain = folding.chain_from(node, consumers)
+                chain = folding.chain_from(node, consumers, self.functions)
                 self.chains[chain.output] = chain
             elif node.name in ("reduce_sum", "reduce_window_sum") and node.output.dependent:
                 if mean := patterns.mean_from(node, consumers):
                     self.means[mean[-1].output] = mean
-            elif node.name in ELEMENTWISE and (root := self._root(node)):
-                self.roots[node.output] = root
-
-    def _root(self, node: Node) -> tuple[Value, str | None] | None:
-        if patterns.adds_position_embedding(node) or patterns.looked_up_tokens(node):
-            return None
-        if self.composite.norm_shift == "absorb" and patterns.shifts_norm(node):
-            return None
-        # A `where` on any other condition chooses between data and a constant.
-        if node.name == "select_n" and node.inputs[0] not in self.roots:
-            return None
-        operands = node.inputs if node.name == "select_n" else _sources(node) or node.inputs
-        found = [self.roots.get(v, (v, None)) for v in operands if v.dependent or v in self.roots]
-        if len({root for root, _ in found}) != 1:
-            return None
-        kinds = {kind for _, kind in found}
-        divides = node.name == "div" and node.inputs[1].dependent
-        if node.name not in _AFFINE or len(found) > 1 or divides or "activation" in kinds:
-            return found[0][0], "activation"
-        return found[0][0], kinds.pop() if node.name in COPIES else "affine"
+            elif node.name in ELEMENTWISE:
+                self.functions.add(node)
 
     def layer(self, node: Node) -> Layer:
         output = node.output
@@ -76,8 +56,10 @@ class Classifier:
         if tokens := patterns.looked_up_tokens(node):
             backward = partial(treatments.embedding, node, tokens)
             return _layer("embedding", "sum", node, tokens, backward)
-        if output in self.roots:
-            root, name = self.roots[output]
+        if affine := self.functions.shift(output):
+            return self._shift(node, affine)
+        if output in self.functions:
+            root, name = self.functions.activation(output)
             return _pass(name if output.has_type(jnp.floating) else None, "pass", node, [root])
         if node.name.startswith("mark_"):
             return _marked(node)
@@ -89,8 +71,6 @@ class Classifier:
             return _share("center", centring[1], [centring[0]])
         if patterns.sums_shifted_exponentials(node):
             raise errors.no_rule(node, "a log-sum-exp, or a log-softmax that is not the last layer")
-        if self.composite.norm_shift == "absorb" and patterns.shifts_norm(node):
-            return _share("shift", [node], node.dependents)
         if node.name in SUMS or patterns.is_resize(node):
             kind = _KINDS.get(node.name, "sum") if node.name in SUMS else "resize"
             return _share(kind, [node], _sources(node))
@@ -99,6 +79,15 @@ class Classifier:
         if node.name in ("mul", "div"):
             return _product(node)
         raise errors.no_rule(node)
+
+    def _shift(self, node: Node, affine: elementwise.Affine) -> Layer:
+        # A batch norm's shift is a bias, and rules that leave a bias nothing leave it nothing.
+        rules = self.composite.conv, self.composite.dense
+        conserving = all(getattr(rule, "bias", "absorb") != "absorb" for rule in rules)
+        is_norm = any(map(patterns.shifts_norm, affine.nodes))
+        if self.composite.norm_shift == "pass" or (conserving and not is_norm):
+            return _pass("shift", "pass", node, [affine.source])
+        return _layer("shift", "absorb", node, [affine.source], partial(treatments.shift, affine))
 
     def _matrix_product(self, node: Node) -> Layer:
         roles = [value.facts.role for value in node.inputs]

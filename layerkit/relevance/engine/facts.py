@@ -6,11 +6,13 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 
-from layerkit.relevance.engine import operations, patterns
+from layerkit.relevance.engine import curves, operations, patterns
 from layerkit.relevance.engine.graph import Facts, Graph, Node, Role, Value, scan_parts
 from layerkit.relevance.engine.operations import COPIES, ELEMENTWISE, MOVES, SELECTIONS
 
 _GATES = ("gate", "softmax")
+_CURVE_ROLES: dict[str, Role] = {"sigmoid": "gate", "softplus": "rate"}
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
 def tag(graph: Graph, inputs: Sequence[Facts]) -> list[Facts]:
@@ -51,6 +53,7 @@ def _either(options: Sequence[Facts]) -> Facts:
     """What holds for a value that may be any of several."""
     return Facts(
         dependent=any(facts.dependent for facts in options),
+        unmixed=all(facts.unmixed for facts in options if facts.dependent),
         weighted=any(facts.weighted for facts in options),
         nonnegative=all(facts.nonnegative for facts in options),
         role=_common_role([facts.role for facts in options if facts.dependent]),
@@ -85,19 +88,28 @@ def _facts(node: Node, output: Value) -> Facts:
             random=random,
             training=merged.training,
         )
-    role = _role(node)
+    curve = curves.curve(output) if node.name in ELEMENTWISE else None
+    role = _CURVE_ROLES[curve.kind] if curve else _role(node)
     return Facts(
         dependent=True,
+        unmixed=merged.unmixed and _keeps_apart(node),
         weighted=merged.weighted or patterns.is_weighted(node),
-        nonnegative=_is_nonnegative(node),
+        nonnegative=bool(curve) or _is_nonnegative(node),
         role=role,
         training=merged.training or random or (node if _is_batch_variance(node, role) else None),
     )
 
 
 def _is_dependent(node: Node, output: Value) -> bool:
+    if output.has_type(jnp.bool_):
+        is_data = any(
+            value.has_type(jnp.bool_) for value in operations.data(node) if value.dependent
+        )
+        return is_data and node.name not in _COMPARISONS
     if not output.has_type(jnp.number):
         return False
+    if node.name == "select_n" and node.inputs[0].dependent and node.inputs[0].has_type(jnp.bool_):
+        return True
     if node.name == "sort":
         return node.inputs[node.outputs.index(output)].dependent
     if patterns.looked_up_tokens(node):
@@ -112,10 +124,19 @@ def _is_dependent(node: Node, output: Value) -> bool:
     return any(value.has_type(jnp.integer) for value in sources)
 
 
+def _keeps_apart(node: Node) -> bool:
+    """Whether each entry of its result stands for one place in its operands."""
+    if patterns.looked_up_tokens(node):
+        return False
+    if node.name in MOVES or node.name in SELECTIONS or node.name == "reduce_window_sum":
+        return True
+    return patterns.is_resize(node) or (node.name in ELEMENTWISE and len(set(node.dependents)) == 1)
+
+
 def _is_nonnegative(node: Node) -> bool:
     known = [value.facts.nonnegative for value in operations.data(node)]
     if node.name == "convert_element_type":
-        unsigned = node.inputs[0].has_type(jnp.unsignedinteger)
+        unsigned = any(map(node.inputs[0].has_type, (jnp.unsignedinteger, jnp.bool_)))
         return node.output.has_type(jnp.floating) and (known[0] or unsigned)
     if not node.output.has_type(jnp.floating):
         return not node.inputs and node.name == "iota"
@@ -142,8 +163,13 @@ def _role(node: Node) -> Role | None:
         return role
     if patterns.is_square(node) and role != "deviation":
         return "variance" if node.name == "dot_general" else "square"
+    if node.name == "exp" and role in ("gate", "rate"):
+        # A stored factor has no known sign, but no model multiplies its state by more than one.
+        return None if node.inputs[0].facts.nonnegative else "gate"
     if role in _GATES:
         return _role_of_gates(node, role)
+    if role == "rate":
+        return role if _keeps_rate(node) else None
     if node.name in ("reduce_sum", "reduce_window_sum", "psum", "psum_invariant"):
         return "variance" if role in ("square", "variance") else None
     if node.name not in ELEMENTWISE:
@@ -159,9 +185,20 @@ def _role_of_gates(node: Node, role: Role | None) -> Role | None:
     scaled = node.name == "mul" or (node.name == "div" and not node.inputs[1].dependent)
     if scaled and len(node.dependents) == 1:
         return role
+    if node.name == "neg":
+        return "rate"
+    # `associative_scan` interleaves two arrays by padding both with zeros and adding them.
+    if node.name == "add" and all(value.made_by("pad") for value in node.inputs):
+        return role
     complement = node.name == "sub" and not node.inputs[0].dependent
     outer = node.name == "dot_general" and len(node.dependents) == 2
     return "gate" if scaled or complement or outer or node.name == "reduce_prod" else None
+
+
+def _keeps_rate(node: Node) -> bool:
+    if node.name == "dot_general":
+        return len(node.dependents) == 1 and not node.params["dimension_numbers"][0][0]
+    return node.name in ("neg", "add", "sub", "cumsum", "reduce_sum") or patterns.is_scaling(node)
 
 
 def _is_batch_variance(node: Node, role: Role | None) -> bool:

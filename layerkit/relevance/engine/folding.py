@@ -1,14 +1,15 @@
-"""Folds the bias, and any constant scale and shift that follow, into a weighted layer."""
+"""Folds the bias, and any constant scale and shift on either side, into a weighted layer."""
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from layerkit.relevance.engine import operations, patterns
+from layerkit.relevance.engine.elementwise import Affine, Functions
 from layerkit.relevance.engine.forward import Values
 from layerkit.relevance.engine.graph import Graph, Node, Value
 
@@ -20,14 +21,26 @@ _BEGIN_AFFINE = ("hard_sigmoid", "log_sigmoid")
 
 @dataclasses.dataclass(frozen=True)
 class Chain:
-    """A convolution or matrix product, and the equations after it that fold into it."""
+    """A convolution or matrix product, and the equations around it that fold into it.
+
+    Attributes:
+      steps: the equations after the product.
+      before: a scale and shift of its input.
+      moves: the reshapes and transposes from `before` to the product.
+    """
 
     product: Node
     steps: tuple[Node, ...]
+    before: Affine | None = None
+    moves: tuple[Node, ...] = ()
+
+    @property
+    def operand(self) -> Value:
+        return self.product.dependents[0]
 
     @property
     def input(self) -> Value:
-        return self.product.dependents[0]
+        return self.before.source if self.before else self.operand
 
     @property
     def kernel(self) -> Value:
@@ -39,51 +52,129 @@ class Chain:
 
     def in_product_layout(self, array: Array, count: int | None = None) -> Array:
         """Undoes the reshapes and transposes among the first `count` steps, or among all."""
-        for step in reversed(self.steps[:count]):
-            if step.name == "transpose":
-                array = jnp.broadcast_to(array, step.output.shape)
-                array = array.transpose(np.argsort(step.params["permutation"]).tolist())
-            elif operations.is_reshape(step):
-                array = jnp.broadcast_to(array, step.output.shape).reshape(step.inputs[0].shape)
+        return undo_moves(self.steps[:count], array)
+
+    def in_operand_layout(self, array: Array) -> Array:
+        """Does to an array what `moves` do to the input."""
+        array = jnp.broadcast_to(array, self.input.shape)
+        for move in self.moves:
+            if move.name == "transpose":
+                array = array.transpose(move.params["permutation"])
+            else:
+                array = array.reshape(move.output.shape)
         return array
 
     def fold(self, values: Values) -> tuple[Array, Array | None]:
-        """The kernel and the bias of the one layer that the whole chain amounts to."""
-        scale, bias = None, None
-        for index, step in enumerate(self.steps):
-            constants = [value for value in step.inputs if not value.dependent]
-            constant = self.in_product_layout(values.widened(*constants), index) if constants else 0
-            if step.name == "neg" or (step.name == "sub" and step.inputs[1].dependent):
-                factor, shift = jnp.asarray(-1, values.dtype), constant
-            elif step.name in ("mul", "div"):
-                factor, shift = jnp.asarray(constant if step.name == "mul" else 1 / constant), 0
-            else:
-                factor, shift = None, -constant if step.name == "sub" else constant
-            if factor is not None:
-                scale = factor if scale is None else scale * factor
-                bias = None if bias is None else bias * factor
-            if not isinstance(shift, int):
-                bias = shift if bias is None else bias + shift
+        """The kernel and the bias of the one layer that the product and its steps amount to."""
+        scale, bias = coefficients(self.steps, values, self.in_product_layout)
         kernel = values.widened(self.kernel)
         return kernel if scale is None else kernel * self._on_kernel(scale), bias
+
+    def fold_input(
+        self, values: Values, linear: Callable[[Array, Array], Array], kernel: Array
+    ) -> tuple[Array, Array]:
+        """The kernel with the scale of `before` in it, and the layer's response to the shift."""
+        assert self.before
+        scale, shift = coefficients(self.before.nodes, values)
+        assert shift is not None
+        shift, axes = self.in_operand_layout(shift), _input_axes(self.product)
+        numbers = self.product.params["dimension_numbers"]
+        is_dense = self.product.name == "dot_general"
+        # The response is the same for every sample, but a convolution's is less near its padding.
+        alike = set(range(shift.ndim)) - set(axes) if is_dense else {numbers.lhs_spec[0]}
+        shift = shift[tuple(slice(1 if axis in alike else None) for axis in range(shift.ndim))]
+        response = linear(shift, kernel)
+        if scale is None:
+            return kernel, response
+        scale = self.in_operand_layout(scale)
+        if is_dense:
+            return kernel * _placed(scale, axes, kernel.ndim), response
+        groups = self.product.params["feature_group_count"]
+        outputs, inputs = numbers.rhs_spec[:2]
+        by_group = _placed(scale, {numbers.lhs_spec[1]: 0}, 1).reshape(groups, -1)
+        by_output = by_group.repeat(kernel.shape[outputs] // groups, 0)
+        return kernel * _placed(by_output, {0: outputs, 1: inputs}, kernel.ndim), response
 
     def _on_kernel(self, scale: Array) -> Array:
         """Moves a scale from the output's channel axes to the kernel's."""
         if scale.ndim == 0:
             return scale
-        axes = _channel_axes(self.product)
-        scale = scale[tuple(slice(None) if axis in axes else 0 for axis in range(scale.ndim))]
-        targets = [axes[axis] for axis in sorted(axes)]
-        scale = scale.reshape(scale.shape + (1,) * (len(self.kernel.shape) - scale.ndim))
-        return jnp.moveaxis(scale, range(len(targets)), targets)
+        return _placed(scale, _channel_axes(self.product), len(self.kernel.shape))
 
 
-def chain_from(product: Node, consumers: Mapping[Value, Node]) -> Chain:
+def coefficients(
+    steps: Sequence[Node],
+    values: Values,
+    rearranged: Callable[[Array, int], Array] = lambda constant, _: constant,
+) -> tuple[Array | None, Array | None]:
+    """The scale and the shift that the steps amount to, each None if there is none."""
+    scale, bias = None, None
+    for index, step in enumerate(steps):
+        constants = [value for value in step.inputs if not value.dependent]
+        constant = rearranged(values.widened(*constants), index) if constants else 0
+        if step.name == "neg" or (step.name == "sub" and step.inputs[1].dependent):
+            factor, shift = jnp.asarray(-1, values.dtype), constant
+        elif step.name in ("mul", "div"):
+            factor, shift = jnp.asarray(constant if step.name == "mul" else 1 / constant), 0
+        else:
+            factor, shift = None, -constant if step.name == "sub" else constant
+        if factor is not None:
+            scale = factor if scale is None else scale * factor
+            bias = None if bias is None else bias * factor
+        if not isinstance(shift, int):
+            bias = shift if bias is None else bias + shift
+    return scale, bias
+
+
+def undo_moves(steps: Sequence[Node], array: Array) -> Array:
+    """Undoes the reshapes and transposes among the steps."""
+    for step in reversed(steps):
+        if step.name == "transpose":
+            array = jnp.broadcast_to(array, step.output.shape)
+            array = array.transpose(np.argsort(step.params["permutation"]).tolist())
+        elif operations.is_reshape(step):
+            array = jnp.broadcast_to(array, step.output.shape).reshape(step.inputs[0].shape)
+    return array
+
+
+def _placed(array: Array, axes: dict[int, int], rank: int) -> Array:
+    """Moves the keys of `axes` to their values. The array must be constant along its other axes."""
+    array = array[tuple(slice(None) if axis in axes else 0 for axis in range(array.ndim))]
+    targets = [axes[axis] for axis in sorted(axes)]
+    array = array.reshape(array.shape + (1,) * (rank - array.ndim))
+    return jnp.moveaxis(array, range(len(targets)), targets)
+
+
+def chain_from(product: Node, consumers: Mapping[Value, Node], functions: Functions) -> Chain:
     _, *steps = _steps_from(product, consumers)
     # The account shows the layer's own output, not what a later reshape makes of it.
     while steps and _is_layout(steps[-1]):
         steps.pop()
-    return Chain(product, tuple(steps))
+    return Chain(product, tuple(steps), *_before(product, functions))
+
+
+def _before(product: Node, functions: Functions) -> tuple[Affine | None, tuple[Node, ...]]:
+    """The scale and shift just before a product, if they vary only along the kernel's axes."""
+    value, moves = product.dependents[0], list[Node]()
+    while not (affine := functions.shift(value)):
+        node = value.producer
+        if node is None or not (_is_layout(node) or (node.name in _CASTS and value in functions)):
+            return None, ()
+        moves.insert(0, node)
+        value = node.inputs[0]
+    constants = [v for node in affine.nodes for v in node.inputs if not v.dependent]
+    alike = set(range(len(value.shape))).difference(*map(patterns.varying_axes, constants))
+    for move in moves:
+        alike = _moved_axes(move, alike)
+    axes = _input_axes(product)
+    folds = (
+        axes
+        and 0 not in value.shape
+        and affine.source.shape == value.shape
+        and alike >= set(range(len(product.dependents[0].shape))) - set(axes)
+        and not any(map(patterns.shifts_norm, affine.nodes))
+    )
+    return (affine, tuple(moves)) if folds else (None, ())
 
 
 def _steps_from(product: Node, consumers: Mapping[Value, Node]) -> list[Node]:
@@ -91,11 +182,8 @@ def _steps_from(product: Node, consumers: Mapping[Value, Node]) -> list[Node]:
     steps = [product]
     value, channels = product.output, set(_channel_axes(product))
     while (node := consumers.get(value)) and len(node.dependents) == 1:
-        if node.name == "transpose":
-            order = node.params["permutation"]
-            channels = {new for new, old in enumerate(order) if old in channels}
-        elif operations.is_reshape(node):
-            channels = _reshaped_channels(channels, value.shape, node.output.shape)
+        if _is_layout(node):
+            channels = _moved_axes(node, channels)
         elif not _folds(node, value, channels):
             break
         steps.append(node)
@@ -127,8 +215,21 @@ def _channel_axes(product: Node) -> dict[int, int]:
     return dict(enumerate(batch)) | dict(enumerate(free, first))
 
 
-def _reshaped_channels(channels: set[int], old: tuple[int, ...], new: tuple[int, ...]) -> set[int]:
-    """The new axes that are made of channel axes alone."""
+def _input_axes(product: Node) -> dict[int, int]:
+    """Maps each axis of the input that the kernel has too, to the kernel's."""
+    side = int(product.inputs[0].dependent)
+    numbers = product.params["dimension_numbers"]
+    if product.name == "conv_general_dilated":
+        plain = side and product.params["batch_group_count"] == 1
+        return {numbers.lhs_spec[1]: numbers.rhs_spec[1]} if plain else {}
+    return {a: b for pair in numbers for a, b in zip(pair[1 - side], pair[side], strict=True)}
+
+
+def _moved_axes(move: Node, channels: set[int]) -> set[int]:
+    """The axes after a transpose or a reshape that are made of these axes alone."""
+    if move.name == "transpose":
+        return {new for new, old in enumerate(move.params["permutation"]) if old in channels}
+    old, new = move.inputs[0].shape, move.output.shape
 
     def span(shape: tuple[int, ...], axis: int) -> tuple[int, int]:
         return math.prod(shape[axis + 1 :]), math.prod(shape[axis:])
@@ -142,6 +243,8 @@ def _reshaped_channels(channels: set[int], old: tuple[int, ...], new: tuple[int,
 
 def attach_biases(graph: Graph) -> None:
     """Rewrites `(x@W + h@U) + b` as `x@W + (h@U + b)`, so that the bias belongs to a layer."""
+    for body in (body for node in graph.nodes for body in node.bodies):
+        attach_biases(body)
     consumers = graph.sole_consumers()
     products = (node for node in graph.nodes if patterns.is_weighted(node))
     ends = {_steps_from(node, consumers)[-1].output for node in products}

@@ -1,7 +1,8 @@
 """Computes a graph, and keeps every value for the way back."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,12 +20,12 @@ class Settings(NamedTuple):
 
     Attributes:
       dtype: the type of the relevance.
-      exact: some rule needs the forward pass's convolutions to keep exact zeros.
+      exact: the results of the convolutions that must keep zeros and ties as they are.
       stabilizer: the `ε` of sums, means and attention.
     """
 
     dtype: np.dtype
-    exact: bool
+    exact: Container[Value]
     stabilizer: float
 
 
@@ -56,10 +57,18 @@ def evaluate(graph: Graph, inputs: Sequence[Array], settings: Settings) -> Value
         arrays = [values[value] for value in node.inputs]
         if node.name == "scan":
             results, values.carries[node] = _scan(node, arrays, settings)
+        elif node.name == "cond" and "branches_platforms" not in node.params:
+            branches = [functools.partial(_branch, body, settings) for body in node.bodies]
+            results = jax.lax.switch(arrays[0], branches, *arrays[1:])
         else:
-            results = kernels.run(node, arrays, exact=settings.exact)
+            results = kernels.run(node, arrays, exact=node.output in settings.exact)
         values.arrays.update(zip(node.outputs, results, strict=True))
     return values
+
+
+def _branch(body: Graph, settings: Settings, *operands: Array) -> list[Array]:
+    values = evaluate(body, operands, settings)
+    return [values[value] for value in body.outputs]
 
 
 def _scan(node: Node, arrays: list[Array], settings: Settings) -> tuple[list[Array], list[Array]]:

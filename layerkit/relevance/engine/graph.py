@@ -1,14 +1,14 @@
 """A model as one flat list of equations, in which each value knows its producer."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-Role = Literal["square", "variance", "deviation", "gate", "softmax"]
+Role = Literal["square", "variance", "deviation", "gate", "softmax", "rate"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,10 +16,12 @@ class Facts:
     """What is known of a value without computing it.
 
     Attributes:
-      dependent: it depends on `x`, and so can hold relevance. A boolean never does.
+      dependent: it depends on `x`, and so can hold relevance. A comparison never does.
+      unmixed: it is still the model's input: moved, resampled or rescaled, but not summed.
       weighted: a weighted layer lies between `x` and it.
       nonnegative: no entry is negative.
-      role: what it is to a product that takes it as a factor.
+      role: what it is to a product that takes it as a factor. A rate is a multiple of a softplus,
+        whose exponential is a gate.
       stored: it is made from stored arrays, such as parameters.
       positional: it is made from `iota`.
       path: the path in the model of the array that it is made from.
@@ -28,6 +30,7 @@ class Facts:
     """
 
     dependent: bool = False
+    unmixed: bool = False
     weighted: bool = False
     nonnegative: bool = False
     role: Role | None = None
@@ -127,6 +130,25 @@ class Graph:
                 live.update(node.inputs)
                 kept.append(node)
         self.nodes = kept[::-1]
+
+    def feeders(self, is_sink: Callable[[Node], bool], ends: Iterable[Value] = ()) -> set[Value]:
+        """The values that `ends`, or the operands of a sink, are computed from; in bodies too."""
+        found = set(ends)
+        for node in reversed(self.nodes):
+            entries = {index for index, value in enumerate(node.outputs) if value in found}
+            if not node.bodies and (entries or is_sink(node)):
+                found.update(node.inputs)
+            for body in node.bodies:
+                carries = scan_parts(node, body.inputs)[1] if node.name == "scan" else []
+                while True:
+                    inner = body.feeders(is_sink, [body.outputs[index] for index in entries])
+                    earlier = {index for index, carry in enumerate(carries) if carry in inner}
+                    if earlier <= entries:
+                        break
+                    entries |= earlier
+                pairs = zip(node.inputs[::-1], body.inputs[::-1], strict=False)
+                found |= inner | {outer for outer, value in pairs if value in inner}
+        return found
 
     def sole_consumers(self) -> dict[Value, Node]:
         """The equation that reads a value, for each value that is read just once."""

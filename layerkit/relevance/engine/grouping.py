@@ -4,12 +4,22 @@ A layer is anchored on its last equation and jumps to its inputs. So the equatio
 no rule, and neither do those that relevance never reaches.
 """
 
+import contextlib
+import dataclasses
 from collections.abc import Sequence
 
 import jax.numpy as jnp
 
 from layerkit.relevance.composites import Composite
-from layerkit.relevance.engine import errors, facts, folding, logits, operations, treatments
+from layerkit.relevance.engine import (
+    assignment,
+    errors,
+    facts,
+    folding,
+    logits,
+    operations,
+    treatments,
+)
 from layerkit.relevance.engine.classification import Classifier
 from layerkit.relevance.engine.graph import Facts, Graph, Node, Value, scan_parts
 from layerkit.relevance.engine.layers import Block, Layer, Plan
@@ -17,8 +27,16 @@ from layerkit.relevance.engine.layers import Block, Layer, Plan
 
 def tag_model(op: str, graph: Graph) -> Facts:
     """Tags a model's values, and returns its output's facts. Raises if it is in training mode."""
-    inputs = [Facts(dependent=value.has_type(jnp.number)) for value in graph.inputs]
-    output, *_ = facts.tag(graph, inputs)
+
+    def tag(data: Sequence[Value]) -> Facts:
+        inputs = [Facts(dependent=value in data, unmixed=True) for value in graph.inputs]
+        return facts.tag(graph, inputs)[0]
+
+    numbers = [value for value in graph.inputs if value.has_type(jnp.number)]
+    output = tag(numbers or graph.inputs)
+    booleans = [value for value in graph.inputs if not value.dependent]
+    if volumes := [value for value in booleans if _meets_kernel(graph, value)]:
+        output = tag(numbers + volumes)
     if node := output.training:
         random = node.name in operations.RANDOM
         symptom = "it draws random numbers" if random else "it normalises over the batch axis"
@@ -26,9 +44,23 @@ def tag_model(op: str, graph: Graph) -> Facts:
     return output
 
 
+def _meets_kernel(graph: Graph, booleans: Value) -> bool:
+    """Whether booleans are the input of a weighted layer, and so data and not a mask."""
+    derived = {booleans}
+    for node in graph.nodes:
+        if derived.isdisjoint(node.inputs):
+            continue
+        alone = derived.issuperset(node.dependents)
+        if node.name in operations.BILINEAR and alone and not derived.issuperset(node.inputs):
+            return True
+        if alone or node.name in ("concatenate", "stack"):
+            derived.update(node.outputs)
+    return False
+
+
 def group_model(graph: Graph, composite: Composite) -> Plan:
-    """Plans the way back from the model's logits, which become the graph's second output."""
-    if not tag_model("explain", graph).dependent:
+    """Plans the way back from a tagged model's logits, which become the graph's second output."""
+    if not graph.outputs[0].dependent:
         raise ValueError(
             "explain: the model's output does not depend on x, or only through comparisons, "
             "indices and constants. Pass the input to explain as x, and the others after it."
@@ -36,11 +68,18 @@ def group_model(graph: Graph, composite: Composite) -> Plan:
     graph.outputs.append(logits.logits_of(graph, graph.outputs[0]))
     if graph.outputs[1] is not graph.outputs[0]:
         tag_model("explain", graph)
-    return _group(graph, graph.outputs[1:], composite)
+    folding.attach_biases(graph)
+    plan = fullest = _group(graph, graph.outputs[1:], composite)
+    if composite.attention == "cp_lrp":
+        # Where the queries and keys have no rule, no other composite has names to agree with.
+        with contextlib.suppress(ValueError):
+            through_keys = dataclasses.replace(composite, attention="attn_lrp")
+            fullest = _group(graph, graph.outputs[1:], through_keys)
+    assignment.name_layers(plan, fullest)
+    return plan
 
 
 def _group(graph: Graph, outputs: Sequence[Value], composite: Composite) -> Plan:
-    folding.attach_biases(graph)
     classifier = Classifier(graph, composite)
     reached = {value for value in outputs if value.dependent}
     steps: list[Layer | Block] = [

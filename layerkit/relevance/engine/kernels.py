@@ -1,5 +1,6 @@
 """Runs convolutions and max pools on layerkit's kernels, whichever library wrote them."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,9 +11,12 @@ import numpy as np
 from layerkit.conv3d import conv3d, conv_transpose3d, max_pool3d
 from layerkit.conv3d.convolution.definition import swap_channels
 from layerkit.relevance.engine.graph import Node
-from layerkit.relevance.engine.operations import COPIES
+from layerkit.relevance.engine.operations import BILINEAR, COPIES
 
 Array = jax.Array
+
+# By default a GPU or TPU rounds factors to ten bits or seven, and rules divide by small sums.
+_FLOAT32 = (jax.lax.Precision.HIGHEST,) * 2
 
 
 def run(node: Node, arrays: Sequence[Array], *, exact: bool) -> list[Array]:
@@ -21,6 +25,8 @@ def run(node: Node, arrays: Sequence[Array], *, exact: bool) -> list[Array]:
         return [_convolve(node, *arrays, exact=exact).astype(node.output.dtype)]
     if node.name == "reduce_window_max" and _suits_max_pool3d(node):
         return [_max_pool(node.params, *arrays)]
+    if node.name in BILINEAR:
+        return node.bind(arrays, precision=_FLOAT32)
     return node.bind(arrays)
 
 
@@ -35,8 +41,8 @@ def run_widened(node: Node, arrays: Sequence[Array], *, exact: bool) -> list[Arr
         return [jax.lax.scatter_add(operand, indices, updates, numbers, mode=mode)]
     if node.name == "conv_general_dilated" and _suits_conv3d(node):
         return [_convolve(node, *arrays, exact=exact)]
-    if node.name in ("conv_general_dilated", "dot_general"):
-        return node.bind(arrays, preferred_element_type=None)
+    if node.name in BILINEAR:
+        return node.bind(arrays, precision=_FLOAT32, preferred_element_type=None)
     return run(node, arrays, exact=exact)
 
 
@@ -60,19 +66,26 @@ def _convolve(node: Node, x: Array, kernel: Array, *, exact: bool) -> Array:
     (batch, channel, *space), (out, into, *window), output_axes = params["dimension_numbers"]
     x = jnp.transpose(x, (batch, *space, channel))
     kernel = jnp.transpose(kernel, (*window, into, out))
-    precision = params["precision"]
-    options = {
-        "kernel_dilation": params["rhs_dilation"],
-        "feature_group_count": params["feature_group_count"],
-        "precision": "highest" if exact else precision,
-    }
-    if max(params["lhs_dilation"]) == 1:
-        y = conv3d(
-            x, kernel, strides=params["window_strides"], padding=params["padding"], **options
-        )
-    else:
+    backends = [call.params["backend"] for call in node.equations if "backend" in call.params]
+
+    def convolve(precision: Any, x: Array, kernel: Array) -> Array:
+        options = {
+            "kernel_dilation": params["rhs_dilation"],
+            "feature_group_count": params["feature_group_count"],
+            "precision": precision,
+            "implementation": "xla" if any(b.implementation == "xla" for b in backends) else None,
+        }
+        if max(params["lhs_dilation"]) == 1:
+            strides, padding = params["window_strides"], params["padding"]
+            return conv3d(x, kernel, strides=strides, padding=padding, **options)
         size = [node.output.shape[axis] for axis in output_axes[2:]]
-        y = _convolve_dilated(x, kernel, params, size, options)
+        return _convolve_dilated(x, kernel, params, size, options)
+
+    precise, fast = (functools.partial(convolve, p) for p in (_FLOAT32, params["precision"]))
+    if exact:
+        y = precise(x, kernel)
+    else:
+        y = jax.lax.platform_dependent(x, kernel, cpu=fast, default=precise)
     order = np.argsort([output_axes[0], *output_axes[2:], output_axes[1]])
     return jnp.transpose(y, order.tolist())
 

@@ -1,41 +1,126 @@
-"""Leaves out a model's final sigmoid, softmax or log-softmax."""
+"""Leaves out the sigmoids, softmaxes, softpluses and exponentials that a model ends with.
 
-from layerkit.relevance.engine import operations, patterns
+They are positive whatever their argument, so relevance that began with them would lose its sign.
+What the model does with them afterwards, such as an ensemble's mean, is done to their arguments.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from layerkit.relevance.engine import curves, operations, patterns, tracing
 from layerkit.relevance.engine.graph import Graph, Node, Value
+from layerkit.relevance.engine.operations import COPIES, MOVES, SELECTIONS, SUMS
+
+_TAIL = {*COPIES, *MOVES, *SELECTIONS, *SUMS, "mul", "div", "neg", "log", "clamp"}
 
 
 def logits_of(graph: Graph, output: Value) -> Value:
     """A value shaped like `output` that holds its logits. It may add equations to the graph."""
-    moves: list[tuple[Node, Value]] = []
-    value = output
-    while (node := value.producer) and patterns.is_rearrangement(node):
-        moves.append((node, value))
-        value = next(operand for operand in operations.data(node) if operand.dependent)
-    logits = _before_last_equation(value)
-    if logits is value:
-        return output
-    # The model may reshape or slice its probabilities, so the logits go the same way.
-    for node, result in reversed(moves):
-        copy = node.with_inputs(logits if operand is value else operand for operand in node.inputs)
-        graph.nodes.append(copy)
-        logits, value = copy.outputs[node.outputs.index(result)], result
-    return logits
+    arguments: dict[Value, tuple[Value, bool]] = {}
+    wanted, tail = {output}, []
+    for node in reversed(graph.nodes):
+        if wanted.isdisjoint(node.outputs) or not node.dependents:
+            continue
+        tail.append(node)
+        if argument := _argument(node):
+            arguments[node.output] = argument
+        elif node.name in _TAIL or patterns.is_resize(node):
+            wanted.update(node.dependents)
+
+    logits: dict[Value, Value] = {}
+    for node in reversed(tail):
+        if node.output in arguments:
+            argument, rises = arguments[node.output]
+            logits[node.output] = _like(
+                graph, node, jnp.positive if rises else jnp.negative, argument
+            )
+        elif node.bodies:
+            logits |= {v: z for v in wanted & set(node.outputs) if (z := _from_bodies(node, v))}
+        elif any(value in logits for value in node.inputs):
+            logits |= dict(zip(node.outputs, _repeat(graph, node, logits), strict=False))
+    result = logits.get(output, output)
+    graph.outputs.append(result)
+    graph.prune()
+    return graph.outputs.pop()
 
 
-def _before_last_equation(value: Value) -> Value:
-    node = value.producer
-    if node is None:
-        return value
-    if node.name == "logistic":
-        return node.inputs[0]
-    if node.name == "scan" and (index := node.outputs.index(value)) >= node.params["carries"]:
-        (body,) = node.bodies
-        logits = logits_of(body, body.outputs[index])
-        if logits is body.outputs[index]:
-            return value
+def _argument(node: Node) -> tuple[Value, bool] | None:
+    """What it squashes, if it does, and whether its result rises with that."""
+    if match := patterns.softmax(node) or patterns.log_softmax(node):
+        return match.logits, True
+    if node.name in ("logistic", "exp"):
+        return node.inputs[0], True
+    curve = curves.curve(node.output)
+    return curve and (curve.argument, curve.rises)
+
+
+def _repeat(graph: Graph, node: Node, logits: dict[Value, Value]) -> list[Value]:
+    """The outputs of `node` for logits in place of its operands. There are none if it cannot be."""
+    data = [value for value in operations.data(node) if value.dependent]
+    if node.name == "mul" and len(data) == 2:
+        return _product(graph, node, logits)
+    # Outputs that only lie side by side need not all be probabilities.
+    side_by_side = node.name in MOVES and node.name != "select_n"
+    if not side_by_side and not all(value in logits for value in data):
+        return []
+    if node.name == "div" and node.inputs[1].dependent:
+        return []
+    if node.name == "log" and patterns.sums_exponentials(node.inputs[0]):
+        return []
+    if node.name == "mul" and _weighs_classes(node):
+        return []
+    if len(data) == 1 and node.name in ("add", "sub", "max", "min", "clamp", "log"):
+        falls = node.name == "sub" and node.inputs[1].dependent
+        return [_like(graph, node, jnp.negative if falls else jnp.positive, logits[data[0]])]
+    if node.name not in _TAIL and not patterns.is_resize(node):
+        return []
+    return _copy(graph, node, logits)
+
+
+def _product(graph: Graph, node: Node, logits: dict[Value, Value]) -> list[Value]:
+    """A softmax weighs a mixture's members. Otherwise logits add where probabilities multiply."""
+    if not all(value in logits for value in node.inputs):
+        return []
+    weights = [value for value in node.inputs if value.facts.role == "softmax"]
+    if len(weights) == 2:
+        weights = [value for value in weights if value.shape != node.output.shape]
+    if len(weights) == 1:
+        return _copy(graph, node, {v: logits[v] for v in node.inputs if v is not weights[0]})
+    return [_like(graph, node, jax.lax.add, *(logits[value] for value in node.inputs))]
+
+
+def _weighs_classes(node: Node) -> bool:
+    """Whether it begins an expected value, as a soft argmax does, which is no probability."""
+    scale, signal = sorted(node.inputs, key=lambda value: value.dependent)
+    producer = patterns.source(signal).producer
+    match = producer and patterns.softmax(producer)
+    return bool(match and patterns.varying_axes(scale) & set(match.axes))
+
+
+def _from_bodies(node: Node, value: Value) -> Value | None:
+    """Makes a `scan` or a `cond` return the logits of one of its outputs too."""
+    index = node.outputs.index(value)
+    if node.name == "scan" and index < node.params["carries"]:
+        return None
+    found = [logits_of(body, body.outputs[index]) for body in node.bodies]
+    if all(z is body.outputs[index] for z, body in zip(found, node.bodies, strict=True)):
+        return None
+    for logits, body in zip(found, node.bodies, strict=True):
         body.outputs.append(logits)
-        return node.add_output(value.aval)
-    if node.name == "log" and (inner := patterns.source(node.inputs[0]).made_by("div")):
-        node = inner
-    match = patterns.softmax(node) or patterns.log_softmax(node)
-    return match.logits if match else value
+    return node.add_output(value.aval)
+
+
+def _copy(graph: Graph, node: Node, logits: dict[Value, Value]) -> list[Value]:
+    graph.nodes.append(node.with_inputs(logits.get(value, value) for value in node.inputs))
+    return graph.nodes[-1].outputs
+
+
+def _like(graph: Graph, node: Node, function: Callable[..., jax.Array], *inputs: Value) -> Value:
+    """`function(*inputs)`, in the shape and the type of the node's output."""
+
+    def fitted(*arrays: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(function(*arrays), node.output.shape).astype(node.output.dtype)
+
+    return tracing.append(fitted, inputs, node.equations, graph.nodes)[0]

@@ -3,13 +3,11 @@
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 
-from layerkit.relevance.engine import operations
+from layerkit.relevance.engine import curves, operations
 from layerkit.relevance.engine.graph import Node, Value
-from layerkit.relevance.engine.operations import BILINEAR, COPIES, ELEMENTWISE, MOVES
+from layerkit.relevance.engine.operations import BILINEAR, COPIES, ELEMENTWISE
 
 _LAYOUT = COPIES | {"reshape", "squeeze", "broadcast_in_dim", "transpose"}
 
@@ -65,6 +63,12 @@ def log_softmax(node: Node) -> Softmax | None:
 
 def _summed_exponential(total: Node) -> Node | None:
     return source(total.inputs[0], COPIES | {"select_n"}).made_by("exp")
+
+
+def sums_exponentials(value: Value) -> bool:
+    """Matches a sum or a mean of exponentials."""
+    total = source(value, _LAYOUT | {"div", "mul"}).made_by("reduce_sum", "add")
+    return bool(total and source(total.dependents[0]).made_by("exp"))
 
 
 def sums_shifted_exponentials(node: Node) -> bool:
@@ -151,9 +155,7 @@ def _exponent(node: Node) -> float | None:
     exponent = node.inputs[1]
     while step := exponent.made_by(*_LAYOUT):
         exponent = step.inputs[0]
-    if exponent.constant is None or exponent.shape or isinstance(exponent.constant, jax.Array):
-        return None
-    return float(np.asarray(exponent.constant))
+    return curves.literal(exponent)
 
 
 def sums_of_squares(variance: Value) -> list[Node]:
@@ -223,9 +225,3 @@ def shifts_norm(node: Node) -> bool:
         return False
     norm = source(node.dependents[0], _LAYOUT | {"mul"}).made_by("mul", "div")
     return bool(norm and any(value.facts.role == "deviation" for value in norm.inputs))
-
-
-def is_rearrangement(node: Node) -> bool:
-    """Whether it copies or moves the entries of one value that depends on `x`."""
-    moves = node.name in COPIES or node.name in MOVES
-    return moves and sum(value.dependent for value in operations.data(node)) == 1

@@ -50,7 +50,8 @@ def _cross_layer(layer: Layer, values: Values, received: list[Array]) -> Result:
         absorbed = jnp.zeros_like(received[0], shape=())
     else:
         absorbed = jnp.asarray(sum(r.sum() for r in received) - sum(r.sum() for r in passed))
-    line = LayerRelevance(layer.name, layer.kind, layer.rule, received[0], absorbed)
+    size = sum((jnp.abs(r).sum() for r in passed), jnp.zeros_like(absorbed))
+    line = LayerRelevance(layer.name, layer.kind, layer.rule, received[0], absorbed, size)
     return passed, [line]
 
 
@@ -80,7 +81,10 @@ def _cross_scan(block: Block, values: Values, received: list[Array]) -> Result:
         node.params["length"],
         not node.params["reverse"],
     )
-    account = [dataclasses.replace(line, absorbed=line.absorbed.sum()) for line in account]
+    account = [
+        dataclasses.replace(line, absorbed=line.absorbed.sum(), passed=jnp.sum(line.passed))
+        for line in account
+    ]
     return totals + initial + stacked, account
 
 
@@ -108,5 +112,6 @@ def _idle(plan: Plan, like: Array, lengths: tuple[int, ...] = ()) -> list[LayerR
             ]
         elif step.kind:
             zeros = jnp.zeros_like(like, shape=lengths + step.outputs[0].shape)
-            account.append(LayerRelevance(step.name, step.kind, step.rule, zeros, zeros.sum()))
+            total = zeros.sum()
+            account.append(LayerRelevance(step.name, step.kind, step.rule, zeros, total, total))
     return account

@@ -58,6 +58,14 @@ def _check_output(output: Any) -> None:
         )
 
 
+def append(
+    function: Callable[..., Any], inputs: Sequence[Value], calls: tuple[Any, ...], nodes: list[Node]
+) -> list[Value]:
+    """Appends the equations of `function(*inputs)` to `nodes`, and returns its outputs."""
+    jaxpr = jax.make_jaxpr(function)(*(value.aval for value in inputs))
+    return _inline(jaxpr, inputs, calls, nodes)
+
+
 def _inline(
     closed: Any, inputs: Sequence[Value], calls: tuple[Any, ...], nodes: list[Node]
 ) -> list[Value]:
@@ -94,8 +102,7 @@ def _add(equations: tuple[Any, ...], inputs: list[Value], nodes: list[Node]) -> 
     elif name in _HINTS:
         return inputs
     elif name in ("fma", "fmuladd"):
-        separate = jax.make_jaxpr(lambda a, b, c: jax.lax.add(jax.lax.mul(a, b), c))
-        return _inline(separate(*(value.aval for value in inputs)), inputs, equations, nodes)
+        return append(lambda a, b, c: jax.lax.add(jax.lax.mul(a, b), c), inputs, equations, nodes)
     elif name == "layerkit_mark":
         name = f"mark_{params['role']}"
 

@@ -12,38 +12,54 @@ import jax.numpy as jnp
 import numpy as np
 
 from layerkit.relevance import rules
-from layerkit.relevance.engine import kernels, operations
+from layerkit.relevance.engine import folding, kernels, operations
+from layerkit.relevance.engine.elementwise import Affine
 from layerkit.relevance.engine.folding import Chain
 from layerkit.relevance.engine.forward import Values
 from layerkit.relevance.engine.graph import Node, Value
 from layerkit.relevance.engine.patterns import Softmax
-from layerkit.relevance.shares import LayerMap, stabilized_ratio, unbroadcast
+from layerkit.relevance.shares import MASKED_BELOW, LayerMap, stabilized_ratio, unbroadcast
 
 Array = jax.Array
 Arrays = Sequence[Array]
 
-# Masks are -inf, the least float, -1e9 or -1e4. No real logit comes near.
-_MASKED_BELOW = -5e3
 
-
-def weighted(chain: Chain, rule: rules.Rule, values: Values, relevance: Arrays) -> Arrays:
+def weighted(
+    chain: Chain, rule: rules.Rule, folds_input: bool, values: Values, relevance: Arrays
+) -> Arrays:
+    """Without `folds_input`, relevance passes through a scale and shift before the layer."""
     exact = not rules.tolerates_inexact_zeros(rule)
 
     def linear(x: Array, kernel: Array) -> Array:
         operands = [x if value.dependent else kernel for value in chain.product.inputs]
         return kernels.run_widened(chain.product, operands, exact=exact)[0]
 
-    x = values.widened(chain.input)
+    source, (kernel, bias) = chain.operand, chain.fold(values)
+    x = values.widened(source)
+    if chain.before and folds_input:
+        source, x = chain.input, chain.in_operand_layout(values.widened(chain.input))
+        kernel, response = chain.fold_input(values, linear, kernel)
+        bias = response if bias is None else bias + response
     in_full = all(node.output.dtype == values.dtype for node in (chain.product, *chain.steps))
     output = chain.in_product_layout(values[chain.output]) if in_full else None
-    layer = LayerMap(linear, chain.input.facts.nonnegative, output)
-    result = rule(layer, x, *chain.fold(values), chain.in_product_layout(relevance[0]))
+    layer = LayerMap(linear, source.facts.nonnegative, output)
+    result = rule(layer, x, kernel, bias, chain.in_product_layout(relevance[0]))
     if getattr(result, "shape", None) != x.shape:
         raise ValueError(
             f"explain: the rule {rule!r} returned {getattr(result, 'shape', result)}, but the "
             f"layer's input has shape {x.shape}. A rule returns the relevance at its x."
         )
-    return [jnp.asarray(result, values.dtype)]
+    return [folding.undo_moves(chain.moves, jnp.asarray(result, values.dtype))]
+
+
+def shift(affine: Affine, values: Values, relevance: Arrays) -> Arrays:
+    """`R·s·x / S(s·x + b)`: the shift keeps its share, as a bias does."""
+    scale, _ = folding.coefficients(affine.nodes, values)
+    x, total = values.widened(affine.source), values.widened(affine.nodes[-1].output)
+    ratio = stabilized_ratio(relevance[0], total, values.settings.stabilizer)
+    # An additive mask leaves infinities, which have no share.
+    gradient = unbroadcast(ratio if scale is None else scale * ratio, x.shape)
+    return [jnp.where(jnp.isinf(x), 0, x) * gradient]
 
 
 def pass_through(inputs: Sequence[Value], values: Values, relevance: Arrays) -> Arrays:
@@ -105,8 +121,8 @@ def first_of_many(node: Node, values: Values, relevance: Arrays) -> Arrays:
 def softmax(match: Softmax, values: Values, relevance: Arrays) -> Arrays:
     """`R = z·(R′ − s·ΣR′)`, where masked logits get nothing (Achtibat et al. 2024)."""
     logits = values.widened(match.logits)
-    masked = logits < _MASKED_BELOW
-    weights = jax.nn.softmax(jnp.where(masked, 2 * _MASKED_BELOW, logits), match.axes)
+    masked = logits < MASKED_BELOW
+    weights = jax.nn.softmax(jnp.where(masked, 2 * MASKED_BELOW, logits), match.axes)
     received = relevance[0].sum(match.axes, keepdims=True)
     return [jnp.where(masked, 0, logits) * (relevance[0] - weights * received)]
 
@@ -151,7 +167,7 @@ def _function(
                 else values[value]
                 for position, value in enumerate(node.inputs)
             ]
-            results = kernels.run_widened(node, operands, exact=values.settings.exact)
+            results = kernels.run_widened(node, operands, exact=False)
             known.update(zip(node.outputs, results, strict=True))
         return [known[value] for value in outputs]
 

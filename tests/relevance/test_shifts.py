@@ -1,0 +1,144 @@
+"""A constant scale and shift that no layer before it takes in: batch norm after a ReLU or a sum."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax import lax
+
+import layerkit
+from layerkit.relevance import Epsilon, Flat, Gamma, WSquare, ZBox, ZPlus, epsilon_plus
+from tests.relevance import oracles
+from tests.relevance.oracles import explained, kinds
+from tests.support import assert_close, normal
+
+pytestmark = pytest.mark.usefixtures("float64")
+
+X, W1, W2, SCALE, SHIFT = normal((3, 4), (4, 4), (4, 2), (1, 4), (1, 4), dtype=float)
+HIDDEN = np.maximum(X @ W1, 0)
+
+
+def batch_norm(kind, shift):
+    norm = kind(len(shift), use_running_average=True, epsilon=0, rngs=nnx.Rngs(0))
+    norm.bias[...] = jnp.array(shift, jnp.float32)
+    return norm
+
+
+@pytest.mark.parametrize("kind", [nnx.BatchNorm, layerkit.BatchNorm])
+@pytest.mark.parametrize(
+    "total", [lambda x: x.sum(1, keepdims=True), lambda x: x @ np.ones((2, 1))]
+)
+def test_a_shift_after_a_relu_absorbs_its_share(kind, total):
+    model, x = nnx.Sequential(total, nnx.relu, batch_norm(kind, [1])), np.array([[1, -0.999]])
+    assert_close(explained(model, x).relevance, x, 2e-3)
+    passed = explained(model, x, rules=epsilon_plus(norm_shift="pass"))
+    assert_close(passed.relevance, 1001 * x, 2e-3)
+
+
+@pytest.mark.parametrize("kind", [nnx.BatchNorm, layerkit.BatchNorm])
+def test_a_shift_before_a_convolution_folds_into_it(kind):
+    conv = layerkit.Conv3D(2, 1, 1, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+    model = nnx.Sequential(lambda x: x @ np.eye(2), nnx.relu, batch_norm(kind, [-3, 5]), conv)
+    result = explained(model, np.array([2.0, -1.0]).reshape(1, 1, 1, 1, 2))
+    assert kinds(result) == ["dense", "activation", "conv"]
+    assert_close(result.relevance.ravel(), np.array([2, 0]), 1e-5)
+
+
+@pytest.mark.parametrize("rule", [ZPlus(), Gamma(), WSquare(), Epsilon(bias="spread")], ids=repr)
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda h: (h * SCALE + SHIFT) @ W2,
+        lambda h: (W2.T @ (SHIFT - h / (-1 / SCALE)).T).T,
+        lambda h: (
+            (h.reshape(3, 2, 2) * SCALE.reshape(1, 2, 2) + SHIFT.reshape(1, 2, 2)).reshape(3, 4)
+            @ W2
+        ),
+    ],
+)
+def test_a_folded_dense_layer_is_as_the_merged_one(layer, rule):
+    def merged(h):
+        return h @ (SCALE.T * W2) + SHIFT @ W2
+
+    result, expected = (
+        explained(lambda x, f=f: f(nnx.relu(x @ W1)), X, rules=rule) for f in (layer, merged)
+    )
+    assert_close(result.relevance, expected.relevance, 1e-9)
+
+
+def test_a_padded_grouped_convolution_gains_less_bias_at_its_border():
+    x, kernel = normal((2, 4, 5), (6, 2, 3), dtype=float)
+    scale, shift = SCALE[..., None], SHIFT[..., None]
+
+    def conv(x, kernel):
+        return lax.conv_general_dilated(x, kernel, (1,), "SAME", feature_group_count=2)
+
+    def merged(h):
+        folded = kernel * np.repeat(SCALE.reshape(2, 2), 3, 0)[..., None]
+        return conv(h, folded) + conv(np.broadcast_to(shift, x.shape), kernel)
+
+    result, expected = (
+        explained(lambda x, f=f: f(x[0] + x[1]), (x, x[::-1]), rules=WSquare())
+        for f in (lambda h: conv(h * scale + shift, kernel), merged)
+    )
+    assert_close(result.relevance, expected.relevance, 1e-9)
+
+
+def test_zbox_keeps_the_bounds_of_the_layers_own_input():
+    def model(x):
+        return (nnx.relu(x @ W1) * SCALE + SHIFT) @ W2
+
+    rule = ZBox(-20.0, 20.0)
+    result = explained(model, X, rules=epsilon_plus(last=rule))
+    expected = rule(jnp.matmul, HIDDEN * SCALE + SHIFT, W2, None, result.start)
+    assert_close(result.layers[1].relevance, expected, 1e-9)
+
+
+@pytest.mark.parametrize("activation", [jax.nn.relu, jax.nn.silu, jax.nn.hard_swish])
+@pytest.mark.parametrize("below", [lambda z: z, nnx.relu])
+def test_a_shift_is_no_part_of_the_activation_after_it(activation, below):
+    result = explained(lambda x: activation(below(x[0] + x[1] @ W1) * SCALE + SHIFT), (X, X))
+    shift = next(layer for layer in reversed(result.layers) if layer.kind == "shift")
+    assert kinds(result)[-2:] == ["shift", "activation"]
+    total = np.asarray(below(X + X @ W1)) * SCALE + SHIFT
+    expected = np.asarray(activation(total)) * SHIFT / total
+    assert_close(shift.absorbed, expected.sum(), 1e-4)
+
+
+def test_a_scale_for_each_sample_is_not_folded():
+    result = explained(lambda x: (nnx.relu(x @ W1) * X + SHIFT) @ W2, X, rules=Epsilon(0))
+    assert kinds(result) == ["dense", "activation", "shift", "dense"]
+    assert_close(result.layers[1].relevance, HIDDEN * X * W2.sum(1), 1e-4)
+
+
+@pytest.mark.parametrize("bias", ["ignore", "spread"])
+def test_a_shift_absorbs_nothing_where_biases_do_not(bias):
+    def model(x):
+        return nnx.relu(nnx.relu(x @ W1) * SCALE + SHIFT) @ W2
+
+    result = explained(model, X, rules=Epsilon(0, bias=bias))
+    assert_close(result.relevance.sum(1), result.start.sum(1), 1e-9)
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [lambda x: jnp.clip(x, -1, 1)[::-1], lambda x: jax.image.resize(x, (5, 4), "linear")],
+)
+def test_the_inputs_own_normalisation_passes_through(prepare):
+    result = explained(lambda x: (prepare(x) * SCALE + SHIFT) @ W2, X, rules=Epsilon())
+    seen = np.asarray(prepare(X)) * SCALE + SHIFT
+    affine = next(layer for layer in result.layers if layer.kind == "affine")
+    assert affine.absorbed == 0
+    assert_close(affine.relevance, oracles.epsilon_rule(seen, W2, 0, seen @ W2), 1e-9)
+
+
+def test_last_serves_each_layer_that_feeds_no_other():
+    def model(x):
+        hidden = lax.scan(lambda h, _: (jnp.tanh(h @ W1), None), x @ W1, length=2)[0]
+        return hidden @ W2 + x @ W2 + lax.cond(x.sum() > 0, lambda: x @ W2, lambda: x[:, :2])
+
+    rules = epsilon_plus(first=WSquare(), last=Flat(), by_name={"dense_2": ZPlus()})
+    result = explained(model, X, rules=rules)
+    dense = [layer.rule for layer in result.layers if layer.kind == "dense"]
+    assert dense == ["WSquare", "Epsilon", "ZPlus", "Flat", "Flat"]
