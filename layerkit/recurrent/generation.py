@@ -116,8 +116,10 @@ def temperature_sampler(temperature: ArrayLike = 1.0) -> Callable[[Array, Array 
             )
         # The Gumbel-max trick, with the noise scaled and not the logits: nothing is
         # divided by a small temperature, and zero is greedy.
-        noise = jax.random.gumbel(key, logits.shape, jnp.promote_types(logits.dtype, jnp.float32))
-        scale = jnp.broadcast_to(jnp.asarray(temperature), logits.shape[:-1])[..., None]
-        return jnp.argmax(logits + scale * noise, axis=-1)
+        noise = jax.random.gumbel(key, logits.shape, arguments.accumulator_type(logits.dtype))
+        scale = jnp.broadcast_to(jnp.asarray(temperature, noise.dtype), logits.shape[:-1])[
+            ..., None
+        ]
+        return jnp.argmax(logits.astype(noise.dtype) + scale * noise, axis=-1)
 
     return sample

@@ -41,7 +41,9 @@ def unroll(
       state: a pytree of arrays `(*batch, ...)`, or `None` to start from `initial_state`.
       time_axis: the axis of `T`. The axes before it are batch axes.
       mask: `(*batch, T)`. A false step keeps the state and outputs zeros, and its input
-        affects no value or gradient. It may lie anywhere in the sequence.
+        affects no value or gradient. It may lie anywhere in the sequence. A float mask with a
+        negative entry is additive, as `where(valid, 0, -inf)`: it hides just those entries. One
+        of zeros alone hides every step.
       lengths: `(*batch,)` integers. Masks every step `t >= lengths`.
       resets: `(*batch, T)`. True at `t` marks a boundary between steps `t - 1` and `t`. The
         first valid step past it, in running order, starts from `initial_state`.

@@ -68,7 +68,7 @@ def make_schedule(
     truncate_gradient: int | None,
 ) -> Schedule:
     """Checks the sequence options against `shape`, which is `(*batch, T)`."""
-    valid = None if mask is None else _step_flags(caller, "mask", mask, shape)
+    valid = None if mask is None else _valid_steps(_step_flags(caller, "mask", mask, shape))
     if lengths is not None:
         within = _within_lengths(caller, lengths, shape)
         valid = within if valid is None else valid & within
@@ -77,7 +77,8 @@ def make_schedule(
 
     restart = None
     if resets is not None:
-        restart = _restarts(_step_flags(caller, "resets", resets, shape), running, reverse)
+        boundaries = _step_flags(caller, "resets", resets, shape).astype(bool)
+        restart = _restarts(boundaries, running, reverse)
 
     frozen = None
     if truncate_gradient is not None:
@@ -120,7 +121,15 @@ def _step_flags(caller: str, name: str, flags: ArrayLike, shape: tuple[int, ...]
             f"{caller}: {name} has shape {flags.shape}, but x calls for {shape}: "
             "one flag for each step of each sequence, as (*batch, T)."
         )
-    return flags.astype(bool)
+    return flags
+
+
+def _valid_steps(mask: Array) -> Array:
+    """A float mask with a negative entry is additive, as attention's are: zero means valid."""
+    if not jnp.issubdtype(mask.dtype, jnp.floating):
+        return mask.astype(bool)
+    hidden = mask < 0
+    return jnp.where(hidden.any(), ~hidden, mask != 0)
 
 
 def _within_lengths(caller: str, lengths: ArrayLike, shape: tuple[int, ...]) -> Array:
@@ -135,4 +144,5 @@ def _within_lengths(caller: str, lengths: ArrayLike, shape: tuple[int, ...]) -> 
             f"{caller}: lengths must be integers, but has dtype {lengths.dtype}. "
             "Use lengths.astype(int)."
         )
-    return lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1) < lengths[..., None]
+    with jax.numpy_dtype_promotion("standard"):
+        return lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1) < lengths[..., None]

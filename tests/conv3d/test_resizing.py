@@ -109,7 +109,8 @@ def test_types():
     large = np.full((5, 4, 1, 1), 60_000, np.float16)
     for function in resize3d, adaptive_avg_pool3d:
         assert jax.eval_shape(lambda x, f=function: f(x, 3), labels).dtype == np.float32
-        y = function(large, (2, 2, 1))
+        with jax.numpy_dtype_promotion("strict"):
+            y = function(large, (2, 2, 1))
         np.testing.assert_array_equal(y, large[:2, :2], strict=True)
 
 

@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
-from layerkit.recurrent import ntm
+import layerkit
+from layerkit.recurrent import generate, ntm, temperature_sampler, unroll
 from tests.recurrent import samples
 from tests.recurrent.samples import random_machine
 from tests.support import assert_close, normal
@@ -51,6 +53,83 @@ def test_padding_and_holes_are_as_if_absent_even_when_nan(layer, reverse):
     actual = at_valid_steps(padded, mask)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(actual))
     assert_close(actual, at_valid_steps(compact, first_three))
+
+
+def test_an_additive_mask_is_never_read_inverted(layer):
+    function, params = layer
+    x, valid = normal((2, 3, FEATURES)), np.array([[1, 0, 1], [1, 1, 1]], np.float32)
+    run = jax.jit(lambda mask: function(params, x, mask=mask))
+    expected = run(valid)
+    np.testing.assert_array_equal(np.any(expected[0], axis=-1), valid)
+    for fill in (-np.inf, -1e4, np.finfo(np.float32).min):
+        assert_close(run(np.where(valid, np.float32(0), np.float32(fill))), expected, 0)
+    assert not np.any(run(0 * valid)[0])
+
+
+@pytest.mark.parametrize(
+    ("mask", "total"),
+    [
+        (np.array([0, -np.inf, 0]), 101),
+        (np.array([-0.0, -0.0, -1e9], jnp.bfloat16), 11),
+        (np.array([0.0, 1.0, 0.0]), 10),
+        (np.zeros(3), 0),
+        (np.array([0, -1, 1]), 110),
+    ],
+)
+def test_constant_masks_of_every_type(mask, total):
+    x = np.array([1, 10, 100])
+    assert unroll(lambda s, x_t: (s + x_t, s), x, 0, mask=mask, time_axis=0)[1] == total
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("LSTM", {"implementation": "native", "peepholes": True, "recurrent_dropout_rate": 0.1}),
+        ("GRU", {"implementation": "xla", "learn_initial_state": True}),
+        ("RNN", {"num_layers": 2, "dropout_rate": 0.1}),
+        ("NTM", {"memory_shape": (4, 2), "controller": "dense"}),
+    ],
+)
+def test_jaxs_strict_settings_with_bfloat16(name, options):
+    x = normal((2, 3, FEATURES), dtype=jnp.bfloat16)
+    flags = {"mask": x[..., 0], "resets": x[..., 1] > 0, "lengths": np.array([3, 2], np.uint8)}
+
+    def build():
+        module = getattr(layerkit, name)
+        return module(FEATURES, 2, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0), **options)
+
+    @jax.jit
+    def run(values):
+        def loss(values):
+            model = nnx.merge(structure, values, streams, copy=True)
+            return model(x, truncate_gradient=2, **flags)[0].sum()
+
+        return jax.value_and_grad(loss)(values)
+
+    with jax.numpy_dtype_promotion("strict"), jax.debug_infs(True):
+        structure, shapes, streams = nnx.split(nnx.eval_shape(build), nnx.Param, ...)
+        streams = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), streams)
+        values = samples.random_like(shapes)
+        with jax.default_matmul_precision("highest"):
+            run.lower(values)
+        with jax.default_matmul_precision("F32_F32_F32"):
+            leaves = jax.device_get(jax.tree.leaves(run(values)))
+    assert all(leaf.dtype == jnp.bfloat16 and np.isfinite(leaf).all() for leaf in leaves)
+    assert leaves[0] != 0
+
+
+def test_sampling_from_bfloat16_under_strict_promotion():
+    logits = 50 * jnp.eye(3, dtype=jnp.bfloat16)
+    with jax.numpy_dtype_promotion("strict"):
+        tokens, _ = generate(
+            lambda state, token: (state, logits[(token + 1) % 3]),
+            jnp.zeros(1, int),
+            (),
+            length=3,
+            feedback=temperature_sampler(jnp.bfloat16(0.5)),
+            key=jax.random.key(0),
+        )
+    assert tokens.tolist() == [[1, 2, 0]]
 
 
 def test_no_valid_step_gives_the_starting_state(layer):
