@@ -9,6 +9,7 @@ your own T1 with --scan.
 """
 
 import argparse
+import zlib
 from typing import NamedTuple
 
 import jax
@@ -18,6 +19,8 @@ import nibabel.processing
 import numpy as np
 import optax
 from flax import nnx
+from nibabel.filebasedimages import ImageFileError
+from nibabel.spatialimages import HeaderDataError, SpatialImage
 from nilearn import datasets
 from scipy import ndimage
 from tqdm import trange
@@ -30,6 +33,8 @@ PATCH = 24
 # A lesion's centre stays this far from the faces of its patch.
 MARGIN = 4
 TOLERANCE = 2
+# By NIfTI's code for the unit of length: metres and microns. Any other is taken as millimetres.
+MILLIMETRES = {1: 1e3, 3: 1e-3}
 
 
 class Network(nnx.Module):
@@ -63,18 +68,39 @@ def load_template() -> tuple[np.ndarray, np.ndarray]:
     return t1 / np.median(t1[white]), white
 
 
+def read_volume(path: str) -> tuple[np.ndarray, np.ndarray]:
+    """Returns a file's one volume, and its affine in millimetres."""
+    image = nibabel.load(path)
+    if not isinstance(image, SpatialImage):
+        raise ValueError(f"it is a {type(image).__name__}, not a volume. Pass the T1 itself")
+    if image.get_data_dtype().kind not in "iuf":
+        raise ValueError("its voxels are RGB or complex. Pass a scan with one intensity for each")
+    if len(image.shape) < 3 or np.prod(image.shape[3:]) != 1:
+        raise ValueError(f"it has shape {image.shape}. Pass a single 3D volume")
+    # In float32, as NIfTI stores it, so that 0.001 m becomes exactly 1 mm.
+    affine = image.affine.astype(np.float32)
+    if isinstance(image.header, nibabel.Nifti1Header):
+        affine[:3] *= MILLIMETRES.get(image.header["xyzt_units"] % 8, 1.0)
+    if not np.isfinite(affine).all() or np.linalg.matrix_rank(affine[:3, :3], rtol=1e-5) < 3:
+        raise ValueError(
+            "its affine is singular or not finite. Repair the header's sform and qform"
+        )
+    return image.get_fdata(dtype=np.float32).reshape(image.shape[:3]), affine
+
+
 def load_scan(path: str) -> tuple[np.ndarray, np.ndarray]:
     """As `load_template`, for a T1 in any orientation, voxel size and intensity range."""
-    image = nibabel.squeeze_image(nibabel.load(path))
-    if image.ndim != 3:
-        raise ValueError(f"it has shape {image.shape}. Pass a single 3D volume")
-    t1 = image.get_fdata(dtype=np.float32)
+    t1, affine = read_volume(path)
     known = np.isfinite(t1)
     if not known.any() or np.ptp(t1[known]) == 0:
         raise ValueError("it is blank")
+    extent = nibabel.affines.voxel_sizes(affine) * t1.shape
+    if extent.min() < PATCH or extent.max() > 1000:
+        spans = " × ".join(f"{length:.4g}" for length in extent)
+        raise ValueError(f"it spans {spans} mm, as no head does. Check the header's units")
     t1 = np.where(known, t1 - np.percentile(t1[known], 1), 0)
     # 1 mm voxels, with axes that point right, forward and up, as the template's.
-    image = nibabel.as_closest_canonical(nibabel.Nifti1Image(t1, image.affine))
+    image = nibabel.as_closest_canonical(nibabel.Nifti1Image(t1, affine))
     t1 = nibabel.processing.resample_to_output(image, 1.0, order=1).get_fdata(dtype=np.float32)
 
     # White matter is the brightest tissue well inside the head, away from the fat of the scalp.
@@ -181,7 +207,7 @@ def main() -> None:
     try:
         t1, white = load_scan(options.scan) if options.scan else load_template()
         front, back = lesion_sites(white)
-    except (OSError, EOFError, ValueError, nibabel.filebasedimages.ImageFileError) as error:
+    except (OSError, EOFError, ValueError, zlib.error, ImageFileError, HeaderDataError) as error:
         parser.error(f"cannot use {options.scan}: {error}")
     print("The lesions are synthetic. Training on the front of the brain, testing on the back.")
 

@@ -20,17 +20,22 @@ def load(folder, image):
     return brain_mri.load_scan(folder / "scan.nii.gz")
 
 
-def nifti(data):
-    return nibabel.Nifti1Image(data, np.eye(4))
+def nifti(data, spacing=(1, 1, 1), unit="unknown"):
+    image = nibabel.Nifti1Image(data, None)
+    image.header.set_sform(np.diag([*spacing, 1]))
+    image.header.set_xyzt_units(unit, "sec")
+    return image
 
 
 STORED = {
-    "another orientation": lambda data: nifti(data).as_reoriented(
+    "another orientation": lambda data: nibabel.Nifti1Image(data, np.eye(4)).as_reoriented(
         ornt_transform(axcodes2ornt("RAS"), axcodes2ornt("PIL"))
     ),
     "int16 with an offset": lambda data: nifti(np.int16(30 * data - 1024)),
     "tiny values": lambda data: nifti(data * 1e-7),
     "NaN outside": lambda data: nifti(np.where(np.indices(data.shape)[0] == 0, np.nan, data)),
+    "metres": lambda data: nifti(data, [1e-3] * 3, "meter"),
+    "microns": lambda data: nifti(data, [1e3] * 3, "micron"),
     "a fourth axis": lambda data: nifti(data[..., None]),
 }
 
@@ -43,12 +48,30 @@ def test_scans_load_alike(how, head, tmp_path):
     np.testing.assert_array_equal(head[white], 100)
 
 
-@pytest.mark.parametrize(
-    ("shape", "message"), [((8, 8, 8, 5), "single 3D volume"), ((8, 8, 8), "blank")]
-)
-def test_unusable_scans_are_named(shape, message, tmp_path):
-    with pytest.raises(ValueError, match=message):
-        load(tmp_path, nifti(np.ones(shape)))
+RGB = np.dtype([(colour, "u1") for colour in "RGB"])
+UNUSABLE = {
+    "single 3D volume": lambda _: nifti(np.ones((8, 8, 8, 5))),
+    "blank": lambda _: nifti(np.ones((8, 8, 8))),
+    "RGB": lambda data: nifti(np.zeros(data.shape, RGB)),
+    "complex": lambda data: nifti(np.complex64(data)),
+    "not a volume": lambda _: nibabel.GiftiImage(),
+    "singular": lambda data: nifti(data, (1, 0, 1)),
+    "not finite": lambda data: nifti(data, (1, np.nan, 1)),
+    "spans 4e+04 ×": lambda data: nifti(data, unit="meter"),
+    "spans 0.04 ×": lambda data: nifti(data, unit="micron"),
+}
+
+
+@pytest.mark.parametrize("message", UNUSABLE)
+def test_unusable_scans_get_a_message(message, head, tmp_path, monkeypatch, capsys):
+    image = UNUSABLE[message](head)
+    monkeypatch.chdir(tmp_path)
+    path = "scan.gii" if isinstance(image, nibabel.GiftiImage) else "scan.nii"
+    nibabel.save(image, path)
+    monkeypatch.setattr("sys.argv", ["brain_mri.py", "--scan", path])
+    with pytest.raises(SystemExit):
+        brain_mri.main()
+    assert message in capsys.readouterr().err
 
 
 def test_training_and_test_patches_never_overlap():
