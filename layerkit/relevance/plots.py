@@ -2,10 +2,15 @@
 
 All use one colour map, centred on zero: red raised the explained output, and blue lowered it.
 `limit` is the size of relevance that gets the full colour.
+
+`channel_axis` is 0 for a channels-first sample, as from PyTorch or Equinox, and -1 for a
+channels-last one. `None` means the last, unless the picture's size or `feature_names` shows that it
+is the first. A shape that merely looks channels-first gets an error or a warning that asks.
 """
 
 import html
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,12 +31,16 @@ __all__ = ["plot_heatmap", "plot_series", "plot_slices", "tokens_html"]
 _COLOURS = mpl.colormaps["bwr"]
 # A few pixels hold far more relevance than the rest, and would leave those white.
 _PERCENTILE = 99.5
+# Grey, RGB and RGBA. An axis this short is taken for channels, and hardly for a side of a picture.
+_FEW_CHANNELS = 4
+_ASK = "Pass channel_axis=0 if the channels come first, or channel_axis=-1 if they come last."
 
 
 def plot_heatmap(
     relevance: ArrayLike,
     image: ArrayLike | None = None,
     *,
+    channel_axis: int | None = None,
     limit: float | None = None,
     ax: Axes | None = None,
 ) -> Figure:
@@ -40,6 +49,7 @@ def plot_heatmap(
     Args:
       relevance: `(H, W)`, or `(H, W, C)`, which is summed over the channels.
       image: `(H, W)` or `(H, W, C)`, in any range of values.
+      channel_axis: 0 for `(C, H, W)`.
       limit: by default the 99.5th percentile of the nonzero relevance's size.
       ax: where to draw. By default in a new figure.
 
@@ -50,11 +60,11 @@ def plot_heatmap(
       >>> plt.close(figure)
     """
     op = "plot_heatmap"
-    scores = _sample(op, "relevance", relevance, "HW")
+    scores, grey = _over_picture(op, "HW", relevance, "image", image, channel_axis)
     colours = _colours(op, scores, limit, _PERCENTILE)
     if ax is None:
         _, ax = plt.subplots(figsize=(5, 4), layout="constrained")
-    _overlay(ax, scores, None if image is None else _grey(op, "image", image, scores), colours)
+    _overlay(ax, scores, grey, colours)
     return _finish([ax], colours)
 
 
@@ -62,6 +72,7 @@ def plot_slices(
     relevance: ArrayLike,
     scan: ArrayLike | None = None,
     *,
+    channel_axis: int | None = None,
     center: Sequence[int] | None = None,
     spacing: Sequence[float] = (1, 1, 1),
     limit: float | None = None,
@@ -75,6 +86,7 @@ def plot_slices(
     Args:
       relevance: `(D, H, W)`, or `(D, H, W, C)`, which is summed over the channels.
       scan: `(D, H, W)` or `(D, H, W, C)`, in any range of values.
+      channel_axis: 0 for `(C, D, H, W)`.
       center: the voxel that the slices meet in. By default where the relevance is largest in size.
       spacing: a voxel's size along each axis.
       limit: by default the 99.5th percentile of the nonzero relevance's size in the slices.
@@ -89,8 +101,7 @@ def plot_slices(
       >>> plt.close(figure)
     """
     op = "plot_slices"
-    scores = _sample(op, "relevance", relevance, "DHW")
-    grey = None if scan is None else _grey(op, "scan", scan, scores)
+    scores, grey = _over_picture(op, "DHW", relevance, "scan", scan, channel_axis)
     peak = np.unravel_index(np.abs(scores).argmax(), scores.shape)
     voxel = arguments.triple(op, "center", peak if center is None else center, minimum=0)
     if any(index >= size for index, size in zip(voxel, scores.shape, strict=True)):
@@ -116,6 +127,7 @@ def plot_series(
     relevance: ArrayLike,
     series: ArrayLike | None = None,
     *,
+    channel_axis: int | None = None,
     feature_names: Sequence[str] | None = None,
     limit: float | None = None,
     ax: Axes | None = None,
@@ -125,6 +137,7 @@ def plot_series(
     Args:
       relevance: `(T,)` or `(T, F)`.
       series: shaped like `relevance`. Each feature is scaled to fill its row.
+      channel_axis: 0 for `(F, T)`.
       feature_names: one for each row.
       limit: by default the size of the largest relevance.
       ax: where to draw. By default in a new figure.
@@ -141,7 +154,14 @@ def plot_series(
         raise _shape_error(op, "relevance", scores, "(T,) or (T, F)")
     if series is not None and np.shape(series) != scores.shape:
         raise _shape_error(op, "series", np.asarray(series), f"the relevance's {scores.shape}")
-    rows = scores.reshape(len(scores), -1).T
+    axis = _checked_axis(op, channel_axis, 1)
+    if axis is None and scores.ndim == 2:
+        axis = _feature_axis(op, scores.shape, feature_names)
+
+    def as_rows(array: np.ndarray) -> np.ndarray:
+        return array[None] if array.ndim == 1 else array if axis == 0 else array.T
+
+    rows = as_rows(scores)
     if feature_names is not None and len(feature_names) != len(rows):
         raise ValueError(
             f"{op}: feature_names has {len(feature_names)} entries, but relevance has "
@@ -152,22 +172,29 @@ def plot_series(
         _, ax = plt.subplots(figsize=(7, min(1.4 + 0.3 * len(rows), 9)), layout="constrained")
     _overlay(ax, rows, None, colours, aspect="auto")
     if series is not None:
-        for row, values in enumerate(np.asarray(series, np.float64).reshape(rows.T.shape).T):
+        for row, values in enumerate(as_rows(np.asarray(series, np.float64))):
             ax.plot(row + 0.4 - 0.8 * _to_unit_range(values, 0), color="black", linewidth=0.8)
     ax.set(xlabel="step", ylabel="feature")
-    for axis in (ax.xaxis, ax.yaxis):
-        axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    for side in (ax.xaxis, ax.yaxis):
+        side.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     if feature_names is not None:
         ax.set_yticks(range(len(rows)), feature_names)
     return _finish([ax], colours)
 
 
-def tokens_html(tokens: Sequence[str], relevance: ArrayLike, *, limit: float | None = None) -> str:
+def tokens_html(
+    tokens: Sequence[str],
+    relevance: ArrayLike,
+    *,
+    channel_axis: int | None = None,
+    limit: float | None = None,
+) -> str:
     """Returns HTML in which each token stays text, on its colour. A notebook displays it.
 
     Args:
       tokens: the tokens as strings. They are escaped.
       relevance: `(T,)`, or `(T, F)`, which is summed over the features.
+      channel_axis: 0 for `(F, T)`.
       limit: by default the size of the largest relevance.
 
     Examples:
@@ -175,7 +202,12 @@ def tokens_html(tokens: Sequence[str], relevance: ArrayLike, *, limit: float | N
       True
     """
     op = "tokens_html"
-    scores = _sample(op, "relevance", relevance, "T")
+    array = _sample(op, "relevance", relevance, "T")
+    axis = _checked_axis(op, channel_axis, 1)
+    # `(F, T)` is not guessed from the count of tokens, since a batch has that shape too.
+    if axis is None and array.ndim == 2 and len(array) != len(tokens) == array.shape[1]:
+        raise _shape_error(op, "relevance", array, "(T,) or (T, F)")
+    scores = array if array.ndim == 1 else array.sum(-1 if axis is None else axis)
     if isinstance(tokens, str) or len(tokens) != len(scores):
         raise ValueError(
             f"{op}: relevance has {len(scores)} entries, but tokens is {tokens!r}. "
@@ -209,25 +241,79 @@ def _numbers(op: str, name: str, value: Any) -> np.ndarray:
 def _shape_error(op: str, name: str, array: np.ndarray, wanted: str) -> ValueError:
     return ValueError(
         f"{op}: {name} has shape {array.shape}, but must have {wanted}. "
-        f"A plot shows one sample: of a batch, pass {name}[0]."
+        f"A plot shows one sample: of a batch, pass {name}[0]. If the channels come first, "
+        "pass channel_axis=0."
     )
 
 
 def _sample(op: str, name: str, value: Any, layout: str) -> np.ndarray:
-    """An array with the axes in `layout`, summed over its channels if it has any."""
+    """An array with the axes in `layout`, and perhaps channels."""
     array = _numbers(op, name, value)
-    batch_of_one = array.ndim > len(layout) and array.shape[0] == 1 and array.shape[-1] > 1
-    if array.ndim not in (len(layout), len(layout) + 1) or batch_of_one or not array.size:
+    if array.ndim not in (len(layout), len(layout) + 1) or not array.size:
         axes = ", ".join(layout)
         raise _shape_error(op, name, array, f"({axes}) or ({axes}, C)")
-    return array if array.ndim == len(layout) else array.sum(-1)
+    return array
 
 
-def _grey(op: str, name: str, picture: Any, scores: np.ndarray) -> np.ndarray:
-    grey = _sample(op, name, picture, "DHW"[-scores.ndim :])
-    if grey.shape != scores.shape:
-        raise _shape_error(op, name, grey, f"the relevance's size {scores.shape}")
-    return np.nan_to_num(_to_unit_range(grey, 0.5))
+def _checked_axis(op: str, channel_axis: Any, rank: int) -> int | None:
+    """0, -1 or None, for a sample with `rank` axes beside its channels."""
+    if channel_axis is None:
+        return None
+    axis = arguments.integer(op, "channel_axis", channel_axis, minimum=None)
+    if axis not in (0, -rank - 1, -1, rank):
+        raise ValueError(f"{op}: channel_axis is {axis}, but a plot has no batch axis. {_ASK}")
+    return 0 if axis in (0, -rank - 1) else -1
+
+
+def _over_picture(
+    op: str, layout: str, relevance: Any, name: str, picture: Any, channel_axis: Any
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """The relevance summed over its channels, and the picture in grey, of the same size."""
+    rank = len(layout)
+    axis = _checked_axis(op, channel_axis, rank)
+    array = _sample(op, "relevance", relevance, layout)
+    behind = None if picture is None else _sample(op, name, picture, layout)
+
+    def sums(each: np.ndarray, axes: Sequence[int]) -> list[np.ndarray]:
+        return [each] if each.ndim == rank else [each.sum(axis) for axis in axes]
+
+    readings = sums(array, [-1, 0] if axis is None else [axis])
+    greys = [] if behind is None else sums(behind, [0, -1] if axis == 0 else [-1, 0])
+    fitting = [each for each in readings if any(each.shape == grey.shape for grey in greys)]
+    if behind is not None and not fitting:
+        raise _shape_error(op, name, behind, f"the relevance's size {readings[0].shape}")
+    scores, *others = fitting or readings
+    if others:
+        _check_channels_last(op, array, layout)
+    grey = next((grey for grey in greys if grey.shape == scores.shape), None)
+    return scores, None if grey is None else np.nan_to_num(_to_unit_range(grey, 0.5))
+
+
+def _check_channels_last(op: str, relevance: np.ndarray, layout: str) -> None:
+    """Raises if the first axis is surely the channels, and warns if it is the likelier one."""
+    first, *middle, last = shape = relevance.shape
+    if first == 1 < last or first <= _FEW_CHANNELS < min(*middle, last):
+        raise ValueError(
+            f"{op}: relevance has shape {shape}, which looks like a batch or like "
+            f"(C, {', '.join(layout)}). Of a batch, pass relevance[0]. {_ASK}"
+        )
+    as_last, as_first = (max(size) / min(size) for size in (shape[:-1], shape[1:]))
+    if last > _FEW_CHANNELS and as_first < as_last:
+        _warn_of_guess(op, shape, stacklevel=5)
+
+
+def _feature_axis(op: str, shape: tuple[int, ...], names: Sequence[str] | None) -> int:
+    first, last = shape
+    if names is not None:
+        return 0 if len(names) == first != last else -1
+    if last > 4 * first:
+        _warn_of_guess(op, shape, stacklevel=4)
+    return -1
+
+
+def _warn_of_guess(op: str, shape: tuple[int, ...], stacklevel: int) -> None:
+    message = f"{op}: relevance has shape {shape}, and is read as {shape[-1]} channels. {_ASK}"
+    warnings.warn(message, stacklevel=stacklevel)
 
 
 def _to_unit_range(values: np.ndarray, clipped_percent: float) -> np.ndarray:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from layerkit.relevance.plots import plot_heatmap, plot_series, plot_slices, tokens_html
-from tests.support import normal
+from tests.support import assert_close, normal
 
 RED, WHITE, BLUE = [255, 0, 0], [255, 255, 255], [0, 0, 255]
 
@@ -70,9 +70,51 @@ def test_tokens_stay_text():
     assert [span.get("style")[11:18] for span in spans] == ["#ff4c4c", "#fffefe", "#4c4cff"]
 
 
+def drawn(figure):
+    axes = figure.axes[:-1]
+    images = [np.asarray(image.get_array()) for ax in axes for image in ax.images]
+    return images + [line.get_ydata() for ax in axes for line in ax.lines]
+
+
+@pytest.mark.parametrize(
+    ("plot", "shape"),
+    [(plot_heatmap, (6, 7, 3)), (plot_slices, (5, 5, 5, 5)), (plot_series, (9, 2))],
+)
+def test_channels_first_draws_the_same(plot, shape):
+    arrays = normal(shape, shape)
+    first = [np.moveaxis(array, -1, 0) for array in arrays]
+    assert_close(drawn(plot(*first, channel_axis=0)), drawn(plot(*arrays)))
+
+
+def test_the_channels_are_found_where_the_other_arguments_show_them():
+    relevance, image = normal((6, 7, 3), (6, 7, 3))
+    expected = drawn(plot_heatmap(relevance, image))
+    for picture in (image, image.mean(-1), image.mean(-1)[None]):
+        assert_close(drawn(plot_heatmap(np.moveaxis(relevance, -1, 0), picture)), expected)
+    assert_close(drawn(plot_series(image[0].T, feature_names="abc")), [image[0].T])
+    assert tokens_html(list("abc"), image[0], channel_axis=0) == tokens_html(
+        list("abc"), image[0].T
+    )
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("plot", "shape"), [(plot_heatmap, (64, 7, 8)), (plot_series, (8, 99))])
+def test_a_doubtful_shape_warns_unless_the_axis_is_given(plot, shape):
+    with pytest.warns(UserWarning, match="channel_axis=0") as caught:
+        plot(np.ones(shape))
+    assert caught[0].filename == __file__
+    plot(np.ones(shape), channel_axis=-1)
+    plot(np.moveaxis(np.ones(shape), 0, -1))
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
+        (lambda: plot_heatmap(np.ones((3, 8, 8))), "channel_axis=0"),
+        (lambda: plot_heatmap(np.ones((3, 8, 9)), np.ones((3, 8, 9))), "channel_axis=0"),
+        (lambda: plot_heatmap(np.ones((3, 8, 8)), channel_axis=1), "has no batch axis"),
+        (lambda: plot_slices(np.ones((2, 8, 8, 8))), r"\(C, D, H, W\).*channel_axis=0"),
+        (lambda: tokens_html(["a", "b"], np.ones((5, 2))), "channel_axis=0"),
         (lambda: plot_heatmap(np.ones((2, 4, 4, 3))), r"pass relevance\[0\]"),
         (lambda: plot_heatmap(np.ones((1, 4, 4))), r"pass relevance\[0\]"),
         (lambda: plot_heatmap(np.ones((4, 4)), np.ones((5, 4))), "image has shape"),
