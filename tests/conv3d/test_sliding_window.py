@@ -1,4 +1,4 @@
-"""`sliding_window` against a loop in NumPy."""
+"""`sliding_window` against a loop in NumPy, and against MONAI."""
 
 import itertools
 
@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import layerkit
-from layerkit.conv3d import patches, sliding_window
+from layerkit.conv3d import sliding_window
+from layerkit.conv3d.patches import blending
 from tests.conv3d.oracles import triples
-from tests.support import assert_close, normal
+from tests.support import assert_close, normal, torch
 
 X = normal((2, 9, 6, 7, 2))
 
@@ -57,6 +58,60 @@ def test_matches_a_loop(size, window, overlap, batch_size, blending):
     x, options = normal((2, *size, 2)), {"overlap": overlap, "blending": blending}
     actual = sliding_window(sees_its_patch, x, window, batch_size=batch_size, **options)
     assert_close(actual, looped(x, window, **options))
+
+
+@settings(max_examples=5)
+@given(
+    axes=st.lists(
+        st.tuples(st.integers(1, 14), st.integers(1, 10), st.sampled_from([0, 0.25, 0.5, 0.8])),
+        min_size=1,
+        max_size=3,
+    ),
+    blending=st.sampled_from(["gaussian", "constant"]),
+    channels_first=st.booleans(),
+)
+@example([(19, 8, 0.25), (5, 8, 0.5), (14, 10, 0.8)], "gaussian", True)
+@example([(21, 8, 0.5), (13, 6, 0.25)], "gaussian", False)
+def test_matches_monai(axes, blending, channels_first):
+    inferers = pytest.importorskip("monai.inferers")
+    size, window, overlap = zip(*axes, strict=True)
+    x = normal((2, 2, *size))
+
+    def model(patches):
+        return patches[:, :1].cumsum(2) * patches[:, 1:].cumsum(-1)
+
+    expected = inferers.sliding_window_inference(
+        torch.tensor(x), window, 3, model, overlap, blending
+    ).numpy()
+    options = {"overlap": overlap, "blending": blending, "batch_size": 3, "convention": "monai"}
+    if channels_first:
+        actual = sliding_window(model, x, window, channels_first=True, **options)
+    else:
+        actual = sliding_window(
+            lambda p: jnp.moveaxis(model(jnp.moveaxis(p, -1, 1)), 1, -1),
+            np.moveaxis(x, 1, -1),
+            window,
+            **options,
+        )
+        expected = np.moveaxis(expected, 1, -1)
+    assert_close(actual, expected, 1e-5)
+
+
+def test_an_image_is_a_volume_of_depth_one():
+    def model(patches):
+        return jnp.moveaxis(sees_its_patch(jnp.moveaxis(patches, 1, -1)[:, None])[:, 0], -1, 1)
+
+    actual = sliding_window(model, np.moveaxis(X[0, 0], -1, 0), (4, 3), channels_first=True)
+    assert_close(np.moveaxis(actual, 0, -1), looped(X[:1, :1], (1, 4, 3), 0.5, "gaussian")[0, 0])
+
+
+def test_monais_weights_sum_to_one_under_grad_and_strict_promotion():
+    def total(x):
+        return sliding_window(lambda p: 2 * p, x, 4, convention="monai").sum()
+
+    with jax.numpy_dtype_promotion("strict"):
+        gradient = jax.jit(jax.grad(total))(X.astype(jnp.bfloat16))
+    assert_close(gradient, np.full_like(X, 2), 2e-2)
 
 
 def test_transformations():
@@ -133,6 +188,14 @@ ERRORS = {
     r"training mode.*eval\(\)": lambda: sliding_window(in_training(), X, 4),
     r"overlap is 1": lambda: sliding_window(jnp.tanh, X, 4, overlap=1),
     r"overlap must be from 0.0 to 1.0, got 50": lambda: sliding_window(jnp.tanh, X, 4, overlap=50),
+    r"need 83,453,453 patches.*limit is 1,000,000": lambda: jax.eval_shape(
+        lambda x: sliding_window(jnp.tanh, x, 64, overlap=0.99),
+        jax.ShapeDtypeStruct((500, 500, 500, 1), np.float32),
+    ),
+    r"overlap has 2 entries": lambda: sliding_window(jnp.tanh, X, 4, overlap=(0.5, 0.5)),
+    r"window has 4 entries": lambda: sliding_window(jnp.tanh, X, (4, 4, 4, 2)),
+    r"unknown convention": lambda: sliding_window(jnp.tanh, X, 4, convention="torch"),
+    r"\(\*batch, C, T\)": lambda: sliding_window(jnp.tanh, X.ravel(), [4], channels_first=True),
     r"unknown blending 'hann'": lambda: sliding_window(jnp.tanh, X, 4, blending="hann"),
     r"callable.*\(model, x, window\)": lambda: sliding_window(X, X, 4),
     r"argmax after blending": lambda: sliding_window(lambda p: p.argmax(-1), X, 4),
@@ -172,24 +235,43 @@ class Transformed(nnx.Module):
 @pytest.mark.parametrize("wrap", [lambda model: model, lambda model: lambda p: model(p)])
 def test_nnx_transformations_inside_the_model(transform, wrap):
     model = Transformed(transform)
-    for part in model.layers.layers[1:]:
-        model.eval()
-        part.train()
-        with pytest.raises(ValueError, match=r"training mode.*eval\(\)"):
-            sliding_window(wrap(model), X, 4)
+    with pytest.raises(ValueError, match=r"training mode.*eval\(\)"):
+        sliding_window(wrap(model), X, 4)
     model.eval()
     assert_close(sliding_window(wrap(model), X, 4), model(X))
+    dropout = model.layers.layers[-1]
+    dropout.train()
+    sliding_window(wrap(model), X, 4)
+    assert dropout.rngs.count[...] == 2 * 4 * 2 * 3
+
+
+def test_dropout_draws_for_each_patch_as_a_loop_would():
+    x = np.ones((5 * 32, 1), np.float32)
+    looping, direct, wrapped, traced = (nnx.Dropout(0.5, rngs=nnx.Rngs(0)) for _ in range(4))
+    rngs = nnx.clone(looping.rngs)
+
+    def run(model):
+        return sliding_window(model, x, (32,), overlap=0, batch_size=2).reshape(5, 32)
+
+    def with_a_key(patches):
+        return eqx.nn.Dropout(0.5)(patches, key=rngs())
+
+    for _ in range(2):
+        expected = np.concatenate([looping(np.ones((2, 32, 1))) for _ in range(3)])[:5, :, 0]
+        assert len(np.unique(expected, axis=0)) == 5
+        results = run(direct), run(lambda p: wrapped(p)), nnx.jit(run)(traced), run(with_a_key)
+        assert_close(results, [expected] * 4, 0)
 
 
 def test_the_volume_is_summed_in_place(monkeypatch):
-    addresses, add = [], patches._add
+    addresses, add = [], blending.add
 
     def recording(*args):
         total = add(*args)
         addresses.append(total.unsafe_buffer_pointer())
         return total
 
-    monkeypatch.setattr(patches, "_add", recording)
+    monkeypatch.setattr(blending, "add", recording)
     result = sliding_window(jnp.tanh, X[0], (4, 8, 4))
     assert set(addresses) == {result.unsafe_buffer_pointer()}
 

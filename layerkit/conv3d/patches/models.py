@@ -1,0 +1,99 @@
+"""Compiles a model once for all patches, and carries its random streams from batch to batch."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from flax import errors, nnx
+
+from layerkit._core.capture import _open_all, call_stateless, capture
+
+_IN_TRAINING = (
+    "sliding_window: the model changes its own state, as batch norm does in training mode. "
+    "Call model.eval() first, and then train() on any dropout that should stay on."
+)
+
+Model = Callable[[jax.Array], jax.Array]
+# The keys and counts of a model's random streams, or None if it draws nothing.
+Streams = list[jax.Array] | None
+Step = Callable[[tuple[jax.Array, Streams]], tuple[jax.Array, Streams]]
+
+
+def prepare(model: Model, patches: jax.ShapeDtypeStruct) -> tuple[Step, Streams, Any]:
+    """Returns the model as a pure step, the streams to start from, and the type of its outputs."""
+    step = _compiled(model)
+    try:
+        return step, None, _trace(step, patches, None)
+    except ValueError as error:
+        if str(error) != _IN_TRAINING:
+            raise
+    # Its state changes. That is allowed, if the random streams are all that changes.
+    streams = _get_streams(model)
+    return step, streams, _trace(step, patches, streams)
+
+
+def _get_streams(model: Model) -> list[jax.Array]:
+    return [variable.get_value() for variable in _stream_variables(model)]
+
+
+def set_streams(model: Model, streams: Streams) -> None:
+    if streams is not None:
+        for variable, value in zip(_stream_variables(model), streams, strict=True):
+            variable.set_value(value)
+
+
+def _stream_variables(model: Model) -> list[nnx.RngState]:
+    modules: dict[str, Any] = {}
+    _open_all({"model": model}, modules, set())
+    nodes = (node for module in modules.values() for _, node in nnx.iter_graph(module, graph=True))
+    return [node for node in nodes if isinstance(node, nnx.RngState)]
+
+
+def _trace(step: Step, patches: jax.ShapeDtypeStruct, streams: Streams) -> Any:
+    try:
+        return jax.eval_shape(step, (patches, streams))[0]
+    except errors.TraceContextError as error:
+        # Flax's refusal to change a module that `capture` did not find.
+        raise ValueError(f"{_IN_TRAINING} If you have, pass the module itself.") from error
+
+
+def _step_of(model: Model) -> Step:
+    """A step that leaves the model's streams as it found them. `capture` copies `model` in it."""
+
+    def step(inputs: tuple[jax.Array, Streams]) -> tuple[jax.Array, Streams]:
+        patches, streams = inputs
+        if streams is None:
+            return model(patches), None
+        before = _get_streams(model)
+        set_streams(model, streams)
+        outputs = model(patches)
+        after = _get_streams(model)
+        set_streams(model, before)
+        return outputs, after
+
+    return step
+
+
+def _compiled(model: Model) -> Step:
+    if isinstance(model, jax.stages.Wrapped):
+        return _step_of(model)
+    leaves, tree = jax.tree.flatten(model)
+    arrays = [leaf if isinstance(leaf, jax.Array | np.ndarray) else None for leaf in leaves]
+    if all(array is None for array in arrays):
+        # It runs on copies: under `jit`, an NNX transformation would empty the user's own module.
+        captured = capture(_step_of(model), ())
+        call = jax.jit(
+            lambda arrays, inputs: call_stateless(captured, arrays, inputs, _IN_TRAINING)
+        )
+        return functools.partial(call, captured.arrays)
+    settings = tuple(leaf if a is None else None for leaf, a in zip(leaves, arrays, strict=True))
+    return functools.partial(_call_module, tree, settings, arrays)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _call_module(tree: Any, settings: Any, arrays: Any, inputs: Any) -> Any:
+    leaves = [s if array is None else array for s, array in zip(settings, arrays, strict=True)]
+    captured = capture(_step_of(jax.tree.unflatten(tree, leaves)), ())
+    return call_stateless(captured, captured.arrays, inputs, _IN_TRAINING)
