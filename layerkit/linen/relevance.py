@@ -43,10 +43,10 @@ class LRP(nn.Module):
                 model(x, *args)
             module, variables = model.unbind()
             # Mutable and with a key, so that training mode gets our error and not Flax's.
-            options: dict[str, Any] = {"mutable": True, "rngs": jax.random.key(0)}
+            lenient: dict[str, Any] = {"mutable": True, "rngs": jax.random.key(0)}
 
             def model(*inputs: Any) -> Any:
-                return module.apply(variables, *inputs, **options)[0]
+                return module.apply(variables, *inputs, **lenient)[0]
 
         return explain(
             model,

@@ -49,7 +49,7 @@ def _moved(node: Node, value: Value, axis: int) -> int | None:
         if axis in kept:
             return numbers.offset_dims[kept.index(axis)]
     if node.name == "squeeze" or "axes" in params:
-        gone = params.get("axes", params.get("dimensions")) if len(new) < len(old) else ()
+        gone = params.get("axes", params.get("dimensions", ())) if len(new) < len(old) else ()
         return None if axis in gone else axis - sum(each < axis for each in gone)
     if operations.is_reshape(node):
         before = math.prod(old[:axis])

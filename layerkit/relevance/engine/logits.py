@@ -24,8 +24,8 @@ def logits_of(graph: Graph, output: Value) -> Value:
         if wanted.isdisjoint(node.outputs) or not node.dependents:
             continue
         tail.append(node)
-        if argument := _argument(node):
-            arguments[node.output] = argument
+        if squashed := _argument(node):
+            arguments[node.output] = squashed
         elif node.name in _TAIL or patterns.is_resize(node):
             wanted.update(node.dependents)
 
