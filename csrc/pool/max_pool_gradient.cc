@@ -74,8 +74,9 @@ void add_at_winners(const Call& call) {
       for (Index oh = ohs.first; oh < ohs.end; ++oh) {
         const Index d = depth.input(od, 0), h = height.input(oh, 0);
         const auto owns = [&](const Tap& tap) {
-          return (uint64_t(d + tap.planes - planes.first) < uint64_t(planes.size())) &
-                 (uint64_t(h + tap.rows - rows.first) < uint64_t(rows.size()));
+          const bool in_planes = uint64_t(d + tap.planes - planes.first) < uint64_t(planes.size());
+          const bool in_rows = uint64_t(h + tap.rows - rows.first) < uint64_t(rows.size());
+          return in_planes & in_rows;
         };
         const bool owns_all = owns(taps[0]) && owns(last);
         Index at = ((sample * depth.output_size + od) * height.output_size + oh) *
