@@ -10,10 +10,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
+
+from layerkit._core import identity
+from layerkit._core.identity import is_float, jvp_skipping_zeros, of_some
 
 Arrays = Sequence[jax.Array]
 
@@ -30,7 +32,8 @@ def differentiable(
       rule: a `custom_vjp` function `rule(spec, *args)` with `nondiff_argnums=(0,)`. `spec` is
         hashable, and `args` are pytrees of arrays. Its forward and backward functions must be
         differentiable: they call plain JAX, `dispatch.run` or other `differentiable` ops.
-      definition: the same function in a form that `jax.jvp` accepts.
+      definition: the same function in a form that `jax.jvp` accepts. It identifies the op in a
+        jaxpr.
       tangent: a faster way to the output's tangent than `jax.jvp` of the definition. It is called
         as `tangent(spec, args, tangents)`, with None for each tangent that is zero.
     """
@@ -42,7 +45,7 @@ def differentiable(
     op.defjvp(functools.partial(_jvp_rule, rule, definition, tangent), symbolic_zeros=True)
 
     def call(spec: Any, *args: Any) -> Any:
-        return op(spec, *vary_together(args))
+        return identity.call(definition, op, spec, *vary_together(args))
 
     call.__name__ = definition.__name__
     return jax.jit(call, static_argnums=0)
@@ -67,34 +70,6 @@ def vary_together(tree: Any) -> Any:
     return jax.tree.map(cast, tree)
 
 
-def jvp_skipping_zeros(function: Callable[..., Arrays], primals: Arrays, tangents: Any) -> Any:
-    """`jax.jvp` with the conventions of a primitive's rule, in which zeros are symbolic."""
-    moving = [index for index, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
-    outputs, output_tangents = jax.jvp(
-        _of_some(function, primals, moving),
-        [primals[index] for index in moving],
-        [tangents[index] for index in moving],
-    )
-    return outputs, [
-        tangent if _is_float(output) else ad.Zero(jax.typeof(output).to_tangent_aval())
-        for output, tangent in zip(outputs, output_tangents, strict=True)
-    ]
-
-
-def _is_float(array: Any) -> bool:
-    return jnp.issubdtype(array.dtype, jnp.floating)
-
-
-def _of_some(function: Callable[..., Any], args: Arrays, indices: list[int]) -> Callable[..., Any]:
-    """`function` of the arguments at `indices`, with the others fixed."""
-
-    def partial(*some: jax.Array) -> Any:
-        given = dict(zip(indices, some, strict=True))
-        return function(*(given.get(index, arg) for index, arg in enumerate(args)))
-
-    return partial
-
-
 def _jvp_rule(
     rule: Callable[..., Any],
     definition: Callable[..., Any],
@@ -109,7 +84,7 @@ def _jvp_rule(
     moving = [
         index
         for index in range(count)
-        if type(tangents[index]) is not SymbolicZero and _is_float(primals[index])
+        if type(tangents[index]) is not SymbolicZero and is_float(primals[index])
     ]
 
     def linearized(function: Callable[..., Any], primals: Arrays) -> Any:
@@ -117,9 +92,9 @@ def _jvp_rule(
 
         def flat(*leaves: jax.Array) -> Any:
             output = function(spec, *jax.tree.unflatten(tree, leaves))
-            return list(filter(_is_float, jax.tree.leaves(output))), output
+            return list(filter(is_float, jax.tree.leaves(output))), output
 
-        return _of_some(flat, primals, moving), [primals[index] for index in moving]
+        return of_some(flat, primals, moving), [primals[index] for index in moving]
 
     function, point = linearized(rule, primals)
     floats, vjp, output = jax.vjp(function, *point, has_aux=True)
@@ -153,7 +128,7 @@ def _jvp_rule(
         )
     )
     return output, jax.tree.map(
-        lambda leaf: next(results) if _is_float(leaf) else zero_from_primal(leaf, True), output
+        lambda leaf: next(results) if is_float(leaf) else zero_from_primal(leaf, True), output
     )
 
 

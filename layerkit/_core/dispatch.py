@@ -18,7 +18,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 from jax.typing import DTypeLike
 
-from layerkit._core import autodiff, native
+from layerkit._core import autodiff, identity, native
 from layerkit._core.arguments import accumulator_type
 
 Implementation = Literal["xla", "native"] | None
@@ -134,7 +134,7 @@ def _bind_compiled(*args: jax.Array, **params: Any) -> Sequence[jax.Array]:
 
 
 def _jvp(primals: Any, tangents: Any, *, definition: Any, **_: Any) -> Any:
-    return autodiff.jvp_skipping_zeros(core.jaxpr_as_fun(definition), primals, tangents)
+    return identity.jvp_skipping_zeros(core.jaxpr_as_fun(definition), primals, tangents)
 
 
 def _batch(args: Any, axes: Any, *, definition: Any, cpu_form: Any, backend: Backend) -> Any:

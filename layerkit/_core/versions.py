@@ -1,8 +1,9 @@
-"""What differs between JAX 0.10, 0.11 and 0.12."""
+"""What JAX does not document, and so what differs between its versions 0.10, 0.11 and 0.12."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 from jax.extend import core
 
 
@@ -22,3 +23,13 @@ def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
         return params["num_consts"], params["num_carry"]
     constants, carries, _ = params["ft_in"].unpack()
     return len(constants), len(carries)
+
+
+def jit_has_options(params: Mapping[str, Any]) -> bool:
+    """Whether a `jit` equation asks for shardings, layouts or compiler options."""
+    shardings = *params["in_shardings"], *params["out_shardings"]
+    return (
+        any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
+        or any(layout is not None for layout in (*params["in_layouts"], *params["out_layouts"]))
+        or bool(params["compiler_options_kvs"])
+    )

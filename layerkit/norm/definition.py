@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from layerkit._core import identity
 from layerkit._core.arguments import accumulator_type
 from layerkit._core.dispatch import Backend
 
@@ -73,13 +74,13 @@ def moments(spec: NormSpec, x: Array, mask: Array | None) -> tuple[Array, Array]
 
     mean = average(visible(x, mask))
     # A long sum of large values, such as the air in a CT scan, is off by more than their spread.
-    mean = add_rounding_error(mean, average(centred(spec, x, mean, mask)))
+    error = average(centred(spec, x, mean, mask))
+    mean = identity.call(add_rounding_error, add_rounding_error, None, mean, error)
     return mean, average(jnp.square(centred(spec, x, mean, mask)))
 
 
-@jax.jit
-def add_rounding_error(value: Array, rounding_error: Array) -> Array:
-    """In exact arithmetic this copies `value`, and `explain` knows it by its name as a copy."""
+def add_rounding_error(_: None, value: Array, rounding_error: Array) -> Array:
+    """In exact arithmetic this copies `value`. It is an op, so that a graph knows it for a copy."""
     return value + lax.stop_gradient(rounding_error)
 
 

@@ -10,15 +10,8 @@ from jax.typing import ArrayLike
 from layerkit._core import arguments
 from layerkit.relevance import start as starts
 from layerkit.relevance.composites import Composite, as_composite, default_composite
-from layerkit.relevance.engine import (
-    assignment,
-    channels,
-    forward,
-    grouping,
-    meshes,
-    propagation,
-    tracing,
-)
+from layerkit.relevance.engine import assignment, channels, forward, grouping, meshes, propagation
+from layerkit.relevance.engine.model import trace
 from layerkit.relevance.explanation import Account, Explanation
 from layerkit.relevance.rules import Rule
 
@@ -85,7 +78,7 @@ def explain(
     if not leaves:
         raise TypeError(f"explain: x is {x!r}, which holds no array. Pass the model's input.")
 
-    graph = tracing.trace(model, x, args)
+    graph = trace(model, x, args)
     shape = graph.outputs[0].shape
     # The model has been traced under the user's settings. They do not bind the rules' arithmetic.
     with jax.numpy_dtype_promotion("standard"), jax.debug_infs(False):
@@ -108,7 +101,7 @@ def explain(
             settings = forward.Settings(dtype, assignment.assign(plan, given), composite.stabilizer)
             if output_relevance is None:
                 starts.check_unambiguous("explain", shape, x)
-            values = forward.evaluate(graph, inputs, settings)
+            values = forward.Values(graph, inputs, settings)
             output = jnp.asarray(values[graph.outputs[0]])
             start = choose_start(output, values.widened(graph.outputs[1]))
             relevance, account = propagation.propagate(plan, values, [start], graph.inputs)

@@ -10,7 +10,8 @@ from jax.typing import ArrayLike
 
 from layerkit._core import arguments
 from layerkit._core.capture import capture
-from layerkit.relevance.engine import channels, grouping, tracing
+from layerkit.relevance.engine import channels, grouping
+from layerkit.relevance.engine.model import trace
 from layerkit.relevance.start import check_class_axis, target_mask
 
 Array = jax.Array
@@ -88,7 +89,7 @@ def perturbation_curve(
             f"{op}: the model must return one array (N, ..., classes) with N = {len(data)}, got "
             f"{shapes}. For one score for each sample, make it return y[:, None]."
         )
-    graph = tracing.trace(model, data, args)
+    graph = trace(model, data, args)
     grouping.tag_model(op, graph)
     if class_axis is None:
         class_axis = channels.class_axis(graph)

@@ -219,3 +219,33 @@ def test_a_decaying_state_leaves_its_relevance_to_the_step_that_wrote_it(run, ga
     steps, content = np.full((32, 1, 1), 3.0), np.eye(32, 1)[..., None]
     result = explained(lambda x: run(gate(x[0]), x[1]), (steps, content))
     assert_close(result.relevance, (0 * steps, content * result.output), 1e-3)
+
+
+FLAGS = {
+    "mask": np.array([[0, 1, 0, 1], [1, 1, 1, 0]], bool),
+    "resets": np.array([[0, 0, 1, 0], [0, 1, 0, 0]], bool),
+}
+
+
+@pytest.mark.parametrize(
+    ("cell", "options"),
+    [
+        ("lstm", {}),
+        ("lstm", FLAGS | {"reverse": True, "hold_outputs": True}),
+        ("gru", FLAGS | {"return_states": True}),
+    ],
+)
+def test_the_forward_pass_runs_on_the_native_kernels(cell, options):
+    kind, width = (recurrent.LSTMParams, 12) if cell == "lstm" else (recurrent.GRUParams, 9)
+    params = kind(*(np.float32(array[..., :width]) for array in (W, U, B)))
+
+    def relevance(x, implementation):
+        def model(x):
+            results = getattr(recurrent, cell)(params, x, implementation=implementation, **options)
+            return jnp.concatenate([y.reshape(2, -1) for y in jax.tree.leaves(results)], 1)
+
+        return explain(model, x, output_relevance=lambda y: y, rules=Epsilon(0.01)).relevance
+
+    run, x = jax.jit(relevance, static_argnums=1), np.float32(X)
+    assert "recurrent_forward" in run.lower(x, "native").as_text()
+    assert_close(run(x, "native"), run(x, "xla"), 1e-4)

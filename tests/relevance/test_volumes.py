@@ -100,6 +100,22 @@ def test_stock_layers_run_on_the_native_kernels():
     assert "select_and_scatter" not in text
 
 
+@pytest.mark.parametrize("window", [(3,), (3, 3)])
+def test_signals_and_images_run_on_the_native_kernels(window):
+    text = jax.jit(explain).lower(nnx.Conv(1, 2, window, 2, rngs=nnx.Rngs(0)), SCAN).as_text()
+    assert "layerkit_" in text
+    assert "stablehlo.convolution" not in text
+
+
+def test_a_users_function_is_not_taken_for_an_op_of_its_name():
+    @jax.jit
+    def add_rounding_error(a, b):
+        return a + b
+
+    result = explained(lambda x: add_rounding_error(*x), (SCAN, 3 * SCAN))
+    assert_close(result.relevance, (SCAN, 3 * SCAN), 1e-4)
+
+
 @pytest.mark.parametrize(
     "rule",
     [Epsilon(), ZPlus(), AlphaBeta(), Gamma(), ZBox(0.0, 9.0), WSquare(), Flat()],

@@ -3,18 +3,16 @@
 import collections
 import fnmatch
 import functools
-import re
 
+from layerkit._graph import sources
+from layerkit._graph.graph import Value
 from layerkit.relevance.composites import Composite, default_composite
-from layerkit.relevance.engine import patterns, treatments
-from layerkit.relevance.engine.graph import Node, Value
+from layerkit.relevance.engine import roles, treatments
 from layerkit.relevance.engine.layers import Layer, Plan
 from layerkit.relevance.rules import Rule, ZBox, tolerates_inexact_zeros
 
 # The usual names of a module's main array, which add nothing to the module's own.
 _KERNEL_NAMES = ("kernel", "weight", "embedding")
-# `einsum` opens a scope named for its subscripts, and Equinox one named for the module's class.
-_UNSPECIFIC_SCOPE = re.compile(r",|->|^eqx\.")
 
 
 def name_layers(plan: Plan, fullest: Plan) -> None:
@@ -37,7 +35,7 @@ def assign(plan: Plan, given: Composite | None) -> set[Value]:
     layers = list(plan.layers())
     composite = given or default_composite(any(layer.kind == "attention" for layer in layers))
     weighted = [layer for layer in layers if layer.chain]
-    inner = plan.graph.feeders(patterns.is_weighted) if composite.last else set()
+    inner = plan.graph.feeders(roles.is_weighted) if composite.last else set()
     last = [layer for layer in weighted if layer.outputs[0] not in inner]
     if given:
         _check_used(given, weighted, last)
@@ -94,21 +92,11 @@ def _name(layer: Layer, index: int) -> str:
     if layer.node is None:
         return numbered
     if layer.chain is None and layer.kind != "embedding":
-        return "/".join([*_scopes(layer.node), numbered])
+        return "/".join([*sources.scopes(layer.node), numbered])
     node = layer.chain.product if layer.chain else layer.node
     kernel = layer.chain.kernel if layer.chain else node.inputs[0]
     parts = (kernel.facts.path or "").split("/")
     for redundant in (("value",), _KERNEL_NAMES):
         if parts and parts[-1] in redundant:
             parts.pop()
-    return "/".join(parts) or "/".join(_scopes(node)) or numbered
-
-
-def _scopes(node: Node) -> list[str]:
-    """The name scopes around an equation, less those that do not tell one layer from another."""
-    return [
-        scope.name
-        for equation in reversed(node.equations)
-        for scope in equation.source_info.name_stack.stack
-        if type(scope).__name__ == "Scope" and not _UNSPECIFIC_SCOPE.search(scope.name)
-    ]
+    return "/".join(parts) or "/".join(sources.scopes(node)) or numbered

@@ -5,11 +5,12 @@ from functools import partial
 
 import jax.numpy as jnp
 
+from layerkit._graph import operations, patterns
+from layerkit._graph.graph import Graph, Node, Value
+from layerkit._graph.operations import BILINEAR, ELEMENTWISE, MOVES, SUMS
 from layerkit.relevance.composites import Composite
-from layerkit.relevance.engine import elementwise, errors, folding, operations, patterns, treatments
-from layerkit.relevance.engine.graph import Graph, Node, Value
+from layerkit.relevance.engine import elementwise, errors, folding, roles, treatments
 from layerkit.relevance.engine.layers import Backward, Layer
-from layerkit.relevance.engine.operations import BILINEAR, ELEMENTWISE, MOVES, SUMS
 
 _GATES = ("gate", "softmax")
 _KINDS = {
@@ -33,7 +34,7 @@ class Classifier:
         for node in graph.nodes:
             if not node.outputs or node.output in self.chains or node.output in self.means:
                 continue
-            if patterns.is_weighted(node):
+            if roles.is_weighted(node):
                 chain = folding.chain_from(node, consumers, self.functions)
                 self.chains[chain.output] = chain
             elif node.name in ("reduce_sum", "reduce_window_sum") and node.output.dependent:
@@ -53,7 +54,7 @@ class Classifier:
         if match := patterns.softmax(node):
             backward = partial(treatments.softmax, match)
             return _layer("softmax", "attn_lrp", node, [match.logits], backward)
-        if tokens := patterns.looked_up_tokens(node):
+        if tokens := roles.looked_up_tokens(node):
             backward = partial(treatments.embedding, node, tokens)
             return _layer("embedding", "sum", node, tokens, backward)
         if affine := self.functions.shift(output):
@@ -71,7 +72,7 @@ class Classifier:
             return _share("center", centring[1], [centring[0]])
         if patterns.sums_shifted_exponentials(node):
             raise errors.no_rule(node, "a log-sum-exp, or a log-softmax that is not the last layer")
-        if node.name in SUMS or patterns.is_resize(node):
+        if node.name in SUMS or roles.is_resize(node):
             kind = _KINDS.get(node.name, "sum") if node.name in SUMS else "resize"
             return _share(kind, [node], _sources(node))
         if node.name in BILINEAR:
@@ -84,14 +85,14 @@ class Classifier:
         # A batch norm's shift is a bias, and rules that leave a bias nothing leave it nothing.
         rules = self.composite.conv, self.composite.dense
         conserving = all(getattr(rule, "bias", "absorb") != "absorb" for rule in rules)
-        is_norm = any(map(patterns.shifts_norm, affine.nodes))
+        is_norm = any(map(roles.shifts_norm, affine.nodes))
         if self.composite.norm_shift == "pass" or (conserving and not is_norm):
             return _pass("shift", "pass", node, [affine.source])
         return _layer("shift", "absorb", node, [affine.source], partial(treatments.shift, affine))
 
     def _matrix_product(self, node: Node) -> Layer:
-        roles = [value.facts.role for value in node.inputs]
-        kind = "attention" if "softmax" in roles else "matmul"
+        given = [value.facts.role for value in node.inputs]
+        kind = "attention" if "softmax" in given else "matmul"
         fixed = _GATES if self.composite.attention == "cp_lrp" else ("gate",)
         signals = [value for value in node.inputs if value.facts.role not in fixed]
         if len(signals) == 1:
@@ -160,8 +161,8 @@ def _product(node: Node) -> Layer:
         return _pass("norm", "signal", node, [left])
     if node.name == "div":
         raise errors.no_rule(node, "a division of two tensors that both depend on x")
-    for kind, roles in (("norm", ("deviation",)), ("gate", _GATES)):
-        signals = [value for value in node.inputs if value.facts.role not in roles]
+    for kind, fixed in (("norm", ("deviation",)), ("gate", _GATES)):
+        signals = [value for value in node.inputs if value.facts.role not in fixed]
         if len(signals) == 1:
             return _pass(kind, "signal", node, signals)
     return _pass("product", "half", node, node.inputs)

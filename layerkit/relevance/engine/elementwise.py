@@ -4,9 +4,10 @@ from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 
-from layerkit.relevance.engine import curves, operations, patterns
-from layerkit.relevance.engine.graph import Node, Value
-from layerkit.relevance.engine.operations import COPIES
+from layerkit._graph import curves, operations, patterns
+from layerkit._graph.graph import Node, Value
+from layerkit._graph.operations import COPIES
+from layerkit.relevance.engine import roles
 
 
 class Link(NamedTuple):
@@ -34,7 +35,7 @@ class Functions:
         return value in self._links
 
     def add(self, node: Node) -> None:
-        if patterns.adds_position_embedding(node) or patterns.looked_up_tokens(node):
+        if roles.adds_position_embedding(node) or roles.looked_up_tokens(node):
             return
         operands = [value for value in operations.data(node) if value.dependent]
         if node.name == "select_n":

@@ -1,13 +1,9 @@
 """The engine's refusals, each with the line of the user's code that caused it."""
 
 import linecache
-import os
-import sys
-import sysconfig
 
-from layerkit.relevance.engine.graph import Node
-
-_LIBRARIES = ("jax", "jaxlib", "flax", "equinox", "jaxtyping", "layerkit")
+from layerkit._graph import sources
+from layerkit._graph.graph import Node
 
 
 def no_rule(node: Node, operation: str | None = None) -> ValueError:
@@ -33,17 +29,7 @@ def training_mode(op: str, node: Node, symptom: str) -> ValueError:
 
 
 def _source_line(node: Node) -> str:
-    """The user's innermost frame. A jitted library function has none, but its call has."""
-    folders = tuple(
-        folder + os.sep
-        for name in _LIBRARIES
-        for folder in getattr(sys.modules.get(name), "__path__", ())
-    )
-    standard = sysconfig.get_path("stdlib")
-    for equation in node.equations:
-        for frame in getattr(equation.source_info.traceback, "frames", ()):
-            file = frame.file_name
-            if not file.startswith((*folders, "<frozen")) and os.path.dirname(file) != standard:
-                text = linecache.getline(file, frame.line_num).strip()
-                return f"{file}:{frame.line_num}" + (f":\n    {text}" if text else "")
-    return "an unknown line."
+    if (place := sources.line(node)) is None:
+        return "an unknown line."
+    text = linecache.getline(*place).strip()
+    return f"{place[0]}:{place[1]}" + (f":\n    {text}" if text else "")

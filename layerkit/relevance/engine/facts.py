@@ -3,12 +3,49 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Literal
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
-from layerkit.relevance.engine import curves, operations, patterns
-from layerkit.relevance.engine.graph import Facts, Graph, Node, Role, Value, scan_parts
-from layerkit.relevance.engine.operations import COPIES, ELEMENTWISE, MOVES, SELECTIONS
+from layerkit._graph import curves, operations, patterns
+from layerkit._graph.graph import Graph, Node, Value, scan_parts
+from layerkit._graph.operations import COPIES, ELEMENTWISE, MOVES, SELECTIONS
+from layerkit.relevance.engine import roles
+
+Role = Literal["square", "variance", "deviation", "gate", "softmax", "rate"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Facts:
+    """What is known of a value without computing it.
+
+    Attributes:
+      dependent: it depends on `x`, and so can hold relevance. A comparison never does.
+      unmixed: it is still the model's input: moved, resampled or rescaled, but not summed.
+      weighted: a weighted layer lies between `x` and it.
+      nonnegative: no entry is negative.
+      role: what it is to a product that takes it as a factor. A rate is a multiple of a softplus,
+        whose exponential is a gate.
+      stored: it is made from stored arrays, such as parameters.
+      positional: it is made from `iota`.
+      path: the path in the model of the array that it is made from.
+      random: the equation that drew random bits for it.
+      training: an equation behind it that shows the model to be in training mode.
+    """
+
+    dependent: bool = False
+    unmixed: bool = False
+    weighted: bool = False
+    nonnegative: bool = False
+    role: Role | None = None
+    stored: bool = False
+    positional: bool = False
+    path: str | None = None
+    random: Node | None = None
+    training: Node | None = None
+
 
 _GATES = ("gate", "softmax")
 _CURVE_ROLES: dict[str, Role] = {"sigmoid": "gate", "softplus": "rate"}
@@ -17,8 +54,11 @@ _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 def tag(graph: Graph, inputs: Sequence[Facts]) -> list[Facts]:
     """Tags the graph, given its inputs' facts, and returns its outputs'."""
+    for value in (*graph.outputs, *(value for node in graph.nodes for value in node.inputs)):
+        if value.facts is None and value.constant is not None:
+            value.facts = _of_constant(value)
     for value, facts in zip(graph.inputs, inputs, strict=True):
-        value.facts = facts
+        value.dependent, value.facts = facts.dependent, facts
     for node in graph.nodes:
         if node.name == "scan":
             results = _tag_scan(node)
@@ -29,8 +69,15 @@ def tag(graph: Graph, inputs: Sequence[Facts]) -> list[Facts]:
         else:
             results = [_facts(node, output) for output in node.outputs]
         for output, facts in zip(node.outputs, results, strict=True):
-            output.facts = facts
+            output.dependent, output.facts = facts.dependent, facts
     return [value.facts for value in graph.outputs]
+
+
+def _of_constant(value: Value) -> Facts:
+    stored = bool(value.shape) or value.path is not None
+    known = not stored and not isinstance(value.constant, jax.Array)
+    nonnegative = known and bool(np.asarray(value.constant) >= 0)
+    return Facts(nonnegative=nonnegative, stored=stored, path=value.path or None)
 
 
 def _tag_scan(node: Node) -> list[Facts]:
@@ -65,8 +112,8 @@ def _either(options: Sequence[Facts]) -> Facts:
     )
 
 
-def _common_role(roles: Sequence[Role | None]) -> Role | None:
-    distinct = set(roles)
+def _common_role(given: Sequence[Role | None]) -> Role | None:
+    distinct = set(given)
     if distinct == set(_GATES):
         return "gate"
     return distinct.pop() if len(distinct) == 1 else None
@@ -93,7 +140,7 @@ def _facts(node: Node, output: Value) -> Facts:
     return Facts(
         dependent=True,
         unmixed=merged.unmixed and _keeps_apart(node),
-        weighted=merged.weighted or patterns.is_weighted(node),
+        weighted=merged.weighted or roles.is_weighted(node),
         nonnegative=bool(curve) or _is_nonnegative(node),
         role=role,
         training=merged.training or random or (node if _is_batch_variance(node, role) else None),
@@ -112,7 +159,7 @@ def _is_dependent(node: Node, output: Value) -> bool:
         return True
     if node.name == "sort":
         return node.inputs[node.outputs.index(output)].dependent
-    if patterns.looked_up_tokens(node):
+    if roles.looked_up_tokens(node):
         return True
     sources = [value for value in operations.data(node) if value.dependent]
     if output.has_type(jnp.inexact) or node.name in ELEMENTWISE:
@@ -126,11 +173,11 @@ def _is_dependent(node: Node, output: Value) -> bool:
 
 def _keeps_apart(node: Node) -> bool:
     """Whether each entry of its result stands for one place in its operands."""
-    if patterns.looked_up_tokens(node):
+    if roles.looked_up_tokens(node):
         return False
     if node.name in MOVES or node.name in SELECTIONS or node.name == "reduce_window_sum":
         return True
-    return patterns.is_resize(node) or (node.name in ELEMENTWISE and len(set(node.dependents)) == 1)
+    return roles.is_resize(node) or (node.name in ELEMENTWISE and len(set(node.dependents)) == 1)
 
 
 def _is_nonnegative(node: Node) -> bool:
@@ -153,12 +200,12 @@ def _is_nonnegative(node: Node) -> bool:
 
 
 def _role(node: Node) -> Role | None:
-    if node.name in ("logistic", "mark_gate"):
+    if node.name == "logistic" or roles.is_marked_gate(node):
         return "gate"
     if patterns.softmax(node):
         return "softmax"
-    roles = [value.facts.role for value in operations.data(node) if value.dependent]
-    role = _common_role(roles)
+    given = [value.facts.role for value in operations.data(node) if value.dependent]
+    role = _common_role(given)
     if node.name in COPIES or node.name in MOVES:
         return role
     if patterns.is_square(node) and role != "deviation":
@@ -177,7 +224,7 @@ def _role(node: Node) -> Role | None:
     if role == "variance" and patterns.is_root(node):
         return "deviation"
     # The variance may be written as E[x²] − E[x]².
-    return "variance" if set(roles) == {"variance", "square"} else role
+    return "variance" if set(given) == {"variance", "square"} else role
 
 
 def _role_of_gates(node: Node, role: Role | None) -> Role | None:
@@ -207,7 +254,7 @@ def _is_batch_variance(node: Node, role: Role | None) -> bool:
         return False
     return any(
         total.name != "reduce_sum" or _sums_over_batch(total)
-        for total in patterns.sums_of_squares(node.inputs[0])
+        for total in roles.sums_of_squares(node.inputs[0])
     )
 
 

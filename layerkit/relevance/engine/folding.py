@@ -1,20 +1,25 @@
 """Folds the bias, and any constant scale and shift on either side, into a weighted layer."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from layerkit.relevance.engine import operations, patterns
+from layerkit._graph import operations, patterns
+from layerkit._graph.axes import (
+    input_axes_of_kernel,
+    moved_axes,
+    output_axes_of_kernel,
+    varying_axes,
+)
+from layerkit._graph.graph import Graph, Node, Value
+from layerkit.relevance.engine import roles
 from layerkit.relevance.engine.elementwise import Affine, Functions
 from layerkit.relevance.engine.forward import Values
-from layerkit.relevance.engine.graph import Graph, Node, Value
 
 Array = jax.Array
-_CASTS = operations.COPIES - {"mark_gate"}
 # These activations begin with a shift or a negation, which is no part of the layer before them.
 _BEGIN_AFFINE = ("hard_sigmoid", "log_sigmoid")
 
@@ -77,7 +82,7 @@ class Chain:
         assert self.before
         scale, shift = coefficients(self.before.nodes, values)
         assert shift is not None
-        shift, axes = self.in_operand_layout(shift), _input_axes(self.product)
+        shift, axes = self.in_operand_layout(shift), input_axes_of_kernel(self.product)
         numbers = self.product.params["dimension_numbers"]
         is_dense = self.product.name == "dot_general"
         # The response is the same for every sample, but a convolution's is less near its padding.
@@ -99,7 +104,7 @@ class Chain:
         """Moves a scale from the output's channel axes to the kernel's."""
         if scale.ndim == 0:
             return scale
-        return _placed(scale, _channel_axes(self.product), len(self.kernel.shape))
+        return _placed(scale, output_axes_of_kernel(self.product), len(self.kernel.shape))
 
 
 def coefficients(
@@ -148,7 +153,7 @@ def _placed(array: Array, axes: dict[int, int], rank: int) -> Array:
 def chain_from(product: Node, consumers: Mapping[Value, Node], functions: Functions) -> Chain:
     _, *steps = _steps_from(product, consumers)
     # The account shows the layer's own output, not what a later reshape makes of it.
-    while steps and _is_layout(steps[-1]):
+    while steps and operations.is_layout(steps[-1]):
         steps.pop()
     return Chain(product, tuple(steps), *_before(product, functions))
 
@@ -158,21 +163,23 @@ def _before(product: Node, functions: Functions) -> tuple[Affine | None, tuple[N
     value, moves = product.dependents[0], list[Node]()
     while not (affine := functions.shift(value)):
         node = value.producer
-        if node is None or not (_is_layout(node) or (node.name in _CASTS and value in functions)):
+        if node is None or not (
+            operations.is_layout(node) or (_is_cast(node) and value in functions)
+        ):
             return None, ()
         moves.insert(0, node)
         value = node.inputs[0]
     constants = [v for node in affine.nodes for v in node.inputs if not v.dependent]
-    alike = set(range(len(value.shape))).difference(*map(patterns.varying_axes, constants))
+    alike = set(range(len(value.shape))).difference(*map(varying_axes, constants))
     for move in moves:
-        alike = _moved_axes(move, alike)
-    axes = _input_axes(product)
+        alike = moved_axes(move, alike)
+    axes = input_axes_of_kernel(product)
     folds = (
         axes
         and 0 not in value.shape
         and affine.source.shape == value.shape
         and alike >= set(range(len(product.dependents[0].shape))) - set(axes)
-        and not any(map(patterns.shifts_norm, affine.nodes))
+        and not any(map(roles.shifts_norm, affine.nodes))
     )
     return (affine, tuple(moves)) if folds else (None, ())
 
@@ -180,10 +187,10 @@ def _before(product: Node, functions: Functions) -> tuple[Affine | None, tuple[N
 def _steps_from(product: Node, consumers: Mapping[Value, Node]) -> list[Node]:
     """Follows a product's output for as long as it has one consumer, and that one folds."""
     steps = [product]
-    value, channels = product.output, set(_channel_axes(product))
+    value, channels = product.output, set(output_axes_of_kernel(product))
     while (node := consumers.get(value)) and len(node.dependents) == 1:
-        if _is_layout(node):
-            channels = _moved_axes(node, channels)
+        if operations.is_layout(node):
+            channels = moved_axes(node, channels)
         elif not _folds(node, value, channels):
             break
         steps.append(node)
@@ -198,47 +205,8 @@ def _folds(node: Node, value: Value, channels: set[int]) -> bool:
         return False
     if patterns.is_scaling(node):
         scale = next(operand for operand in node.inputs if operand is not value)
-        return patterns.varying_axes(scale) <= channels
-    return node.name in ("add", "sub", "neg") or node.name in _CASTS
-
-
-def _channel_axes(product: Node) -> dict[int, int]:
-    """Maps each axis of the output that the kernel has too, to the kernel's."""
-    side = int(product.inputs[0].dependent)
-    numbers = product.params["dimension_numbers"]
-    if product.name == "conv_general_dilated":
-        return {numbers.out_spec[1]: numbers.rhs_spec[0]} if side else {}
-    contracted, batch = numbers[0][side], numbers[1][side]
-    rank = len(product.inputs[side].shape)
-    free = [axis for axis in range(rank) if axis not in (*contracted, *batch)]
-    first = len(product.output.shape) - len(free) if side else len(batch)
-    return dict(enumerate(batch)) | dict(enumerate(free, first))
-
-
-def _input_axes(product: Node) -> dict[int, int]:
-    """Maps each axis of the input that the kernel has too, to the kernel's."""
-    side = int(product.inputs[0].dependent)
-    numbers = product.params["dimension_numbers"]
-    if product.name == "conv_general_dilated":
-        plain = side and product.params["batch_group_count"] == 1
-        return {numbers.lhs_spec[1]: numbers.rhs_spec[1]} if plain else {}
-    return {a: b for pair in numbers for a, b in zip(pair[1 - side], pair[side], strict=True)}
-
-
-def _moved_axes(move: Node, channels: set[int]) -> set[int]:
-    """The axes after a transpose or a reshape that are made of these axes alone."""
-    if move.name == "transpose":
-        return {new for new, old in enumerate(move.params["permutation"]) if old in channels}
-    old, new = move.inputs[0].shape, move.output.shape
-
-    def span(shape: tuple[int, ...], axis: int) -> tuple[int, int]:
-        return math.prod(shape[axis + 1 :]), math.prod(shape[axis:])
-
-    def apart(a: tuple[int, int], b: tuple[int, int]) -> bool:
-        return 0 in (*a, *b) or a[0] % b[1] == 0 or b[0] % a[1] == 0
-
-    others = [span(old, axis) for axis, n in enumerate(old) if axis not in channels and n != 1]
-    return {axis for axis in range(len(new)) if all(apart(span(new, axis), o) for o in others)}
+        return varying_axes(scale) <= channels
+    return node.name in ("add", "sub", "neg") or _is_cast(node)
 
 
 def attach_biases(graph: Graph) -> None:
@@ -246,7 +214,7 @@ def attach_biases(graph: Graph) -> None:
     for body in (body for node in graph.nodes for body in node.bodies):
         attach_biases(body)
     consumers = graph.sole_consumers()
-    products = (node for node in graph.nodes if patterns.is_weighted(node))
+    products = (node for node in graph.nodes if roles.is_weighted(node))
     ends = {_steps_from(node, consumers)[-1].output for node in products}
     replacements: dict[Node, list[Node]] = {}
     for total in graph.nodes:
@@ -254,7 +222,7 @@ def attach_biases(graph: Graph) -> None:
             continue
         # `vmap` may have put a transpose between the sum and the bias.
         moves = [total]
-        while (shift := consumers.get(moves[-1].output)) and _is_layout(shift):
+        while (shift := consumers.get(moves[-1].output)) and operations.is_layout(shift):
             moves.append(shift)
         layers = [term for term in total.inputs if term in ends and term in consumers]
         if not (layers and shift and shift.name == "add" and len(shift.dependents) == 1):
@@ -279,9 +247,9 @@ def _repeat(steps: list[Node], value: Value, added: list[Node]) -> Value:
     for step in steps:
         added.append(step.with_inputs(value if v.dependent else v for v in step.inputs))
         value = added[-1].output
-        value.facts = facts
+        value.dependent, value.facts = True, facts
     return value
 
 
-def _is_layout(node: Node) -> bool:
-    return node.name == "transpose" or operations.is_reshape(node)
+def _is_cast(node: Node) -> bool:
+    return node.name in operations.COPIES and not roles.is_marked_gate(node)

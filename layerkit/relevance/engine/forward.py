@@ -1,6 +1,5 @@
-"""Computes a graph, and keeps every value for the way back."""
+"""Computes a graph, on layerkit's kernels where it can, and keeps every value for the way back."""
 
-import dataclasses
 import functools
 from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
@@ -9,10 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from layerkit.relevance.engine import kernels
-from layerkit.relevance.engine.graph import Graph, Node, Value, scan_parts
+from layerkit._graph import convolution, pooling, recurrence
+from layerkit._graph.evaluation import Evaluation
+from layerkit._graph.graph import Graph, Node, Value, scan_parts
+from layerkit._graph.operations import BILINEAR, COPIES
+from layerkit.conv3d import max_pool3d
 
 Array = jax.Array
+
+# By default a GPU or TPU rounds factors to ten bits or seven, and rules divide by small sums.
+_FLOAT32 = (jax.lax.Precision.HIGHEST,) * 2
 
 
 class Settings(NamedTuple):
@@ -29,20 +34,14 @@ class Settings(NamedTuple):
     stabilizer: float
 
 
-@dataclasses.dataclass
-class Values:
+class Values(Evaluation):
     """The arrays of one run of a graph, and for each scan the carries that each step began with."""
 
-    settings: Settings
-    arrays: dict[Value, Any]
-    carries: dict[Node, list[Array]] = dataclasses.field(default_factory=dict)
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.settings.dtype
-
-    def __getitem__(self, value: Value) -> Any:
-        return self.arrays[value] if value.constant is None else value.constant
+    def __init__(self, graph: Graph, inputs: Sequence[Array], settings: Settings) -> None:
+        super().__init__(_run)
+        self.settings, self.dtype = settings, settings.dtype
+        self.carries: dict[Node, list[Array]] = {}
+        self.outputs = self.evaluate(graph, inputs)
 
     def widened(self, value: Value) -> Array:
         return jnp.asarray(self[value]).astype(self.dtype)
@@ -51,24 +50,18 @@ class Values:
         return jnp.zeros_like(self[value], self.dtype)
 
 
-def evaluate(graph: Graph, inputs: Sequence[Array], settings: Settings) -> Values:
-    values = Values(settings, dict(zip(graph.inputs, inputs, strict=True)))
-    for node in graph.nodes:
-        arrays = [values[value] for value in node.inputs]
-        if node.name == "scan":
-            results, values.carries[node] = _scan(node, arrays, settings)
-        elif node.name == "cond" and "branches_platforms" not in node.params:
-            branches = [functools.partial(_branch, body, settings) for body in node.bodies]
-            results = jax.lax.switch(arrays[0], branches, *arrays[1:])
+def _run(node: Node, values: Values) -> Sequence[Array]:
+    arrays, settings = [values[value] for value in node.inputs], values.settings
+    if node.name == "scan":
+        if recurrence.has_kernel(node):
+            results, values.carries[node] = recurrence.run(node, values, _FLOAT32)
         else:
-            results = kernels.run(node, arrays, exact=node.output in settings.exact)
-        values.arrays.update(zip(node.outputs, results, strict=True))
-    return values
-
-
-def _branch(body: Graph, settings: Settings, *operands: Array) -> list[Array]:
-    values = evaluate(body, operands, settings)
-    return [values[value] for value in body.outputs]
+            results, values.carries[node] = _scan(node, arrays, settings)
+        return results
+    if node.name == "cond" and "branches_platforms" not in node.params:
+        branches = [lambda *x, body=body: Values(body, x, settings).outputs for body in node.bodies]
+        return jax.lax.switch(arrays[0], branches, *arrays[1:])
+    return _compute(node, arrays, exact=node.output in settings.exact)
 
 
 def _scan(node: Node, arrays: list[Array], settings: Settings) -> tuple[list[Array], list[Array]]:
@@ -76,11 +69,48 @@ def _scan(node: Node, arrays: list[Array], settings: Settings) -> tuple[list[Arr
     constants, initial, sequences = scan_parts(node, arrays)
 
     def step(carries: list[Array], slices: list[Array]) -> Any:
-        values = evaluate(body, constants + carries + slices, settings)
-        outputs = [values[value] for value in body.outputs]
+        outputs = Values(body, constants + carries + slices, settings).outputs
         return outputs[: len(carries)], (outputs[len(carries) :], carries)
 
     final, (stacked, history) = jax.lax.scan(
         step, initial, sequences, node.params["length"], node.params["reverse"]
     )
     return final + stacked, history
+
+
+def _compute(node: Node, arrays: Sequence[Array], *, exact: bool) -> list[Array]:
+    if node.name == "conv_general_dilated" and not convolution.obstacle(node):
+        return [_convolve(node, arrays, exact).astype(node.output.dtype)]
+    if node.name == "reduce_window_max" and not pooling.obstacle(node):
+        return [pooling.pool(max_pool3d, node.params, *arrays)]
+    return node.bind(arrays, precision=_FLOAT32) if node.name in BILINEAR else node.bind(arrays)
+
+
+def run_widened(node: Node, arrays: Sequence[Array], *, exact: bool = False) -> list[Array]:
+    """Computes an equation on data in the type of the relevance, and stays in that type."""
+    if node.name in COPIES:
+        return list(arrays[:1])
+    if node.name == "scatter-add":
+        # Its own combiner is traced for the model's type.
+        operand, indices, updates = arrays
+        numbers, mode = node.params["dimension_numbers"], node.params["mode"]
+        return [jax.lax.scatter_add(operand, indices, updates, numbers, mode=mode)]
+    if node.name == "conv_general_dilated" and not convolution.obstacle(node):
+        return [_convolve(node, arrays, exact)]
+    if node.name in BILINEAR:
+        return node.bind(arrays, precision=_FLOAT32, preferred_element_type=None)
+    return _compute(node, arrays, exact=exact)
+
+
+def _convolve(node: Node, arrays: Sequence[Array], exact: bool) -> Array:
+    """`exact` rules out Winograd's method. Other platforms than the CPU get float32 always."""
+    specs = [call.params["spec"] for call in node.equations if "spec" in call.params]
+    is_plain = any(spec.backend.implementation == "xla" for spec in specs)
+    run = convolution.Convolution(node).in_own_layout
+    fast = functools.partial(run, implementation="xla" if is_plain else None)
+    precise = functools.partial(fast, precision=_FLOAT32)
+    return (
+        precise(*arrays)
+        if exact
+        else jax.lax.platform_dependent(*arrays, cpu=fast, default=precise)
+    )

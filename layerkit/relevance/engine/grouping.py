@@ -10,18 +10,12 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 
+from layerkit._graph import operations
+from layerkit._graph.graph import Graph, Node, Value, scan_parts
 from layerkit.relevance.composites import Composite
-from layerkit.relevance.engine import (
-    assignment,
-    errors,
-    facts,
-    folding,
-    logits,
-    operations,
-    treatments,
-)
+from layerkit.relevance.engine import assignment, errors, facts, folding, logits, treatments
 from layerkit.relevance.engine.classification import Classifier
-from layerkit.relevance.engine.graph import Facts, Graph, Node, Value, scan_parts
+from layerkit.relevance.engine.facts import Facts
 from layerkit.relevance.engine.layers import Block, Layer, Plan
 
 
@@ -112,16 +106,15 @@ def _sink(value: Value, kind: str, node: Node | None) -> Layer:
 def _group_scan(node: Node, positions: list[int], composite: Composite) -> Block:
     """Relevance that reaches a carry goes on to the step before, until no new carry is reached."""
     (body,) = node.bodies
-    _, carries, _ = scan_parts(node, body.inputs)
+    constants, carries, _ = scan_parts(node, body.inputs)
     while True:
         plan = _group(body, [body.outputs[index] for index in positions], composite)
         more = {index for index, carry in enumerate(carries) if carry in plan.reached}
         if more <= set(positions):
             break
         positions = sorted(more.union(positions))
-    first = node.params["constants"]
     reached = {index for index, value in enumerate(body.inputs) if value in plan.reached}
-    reached.update(first + index for index in positions if index < len(carries))
+    reached.update(len(constants) + index for index in positions if index < len(carries))
     return Block(node, [plan], positions, sorted(reached))
 
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 import jax
 
+from layerkit._graph.graph import Graph, Node, Value
 from layerkit.relevance.engine.folding import Chain
 from layerkit.relevance.engine.forward import Values
-from layerkit.relevance.engine.graph import Graph, Node, Value
 
 Backward = Callable[[Values, Sequence[jax.Array]], Sequence[jax.Array]]
 

@@ -9,9 +9,12 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from layerkit.relevance.engine import curves, operations, patterns, tracing
-from layerkit.relevance.engine.graph import Graph, Node, Value
-from layerkit.relevance.engine.operations import COPIES, MOVES, SELECTIONS, SUMS
+from layerkit._graph import curves, operations, patterns
+from layerkit._graph.axes import varying_axes
+from layerkit._graph.graph import Graph, Node, Value, is_stacked
+from layerkit._graph.operations import COPIES, MOVES, SELECTIONS, SUMS
+from layerkit.relevance.engine import roles
+from layerkit.relevance.engine.model import WALKER
 
 _TAIL = {*COPIES, *MOVES, *SELECTIONS, *SUMS, "mul", "div", "neg", "log", "clamp"}
 
@@ -26,7 +29,7 @@ def logits_of(graph: Graph, output: Value) -> Value:
         tail.append(node)
         if squashed := _argument(node):
             arguments[node.output] = squashed
-        elif node.name in _TAIL or patterns.is_resize(node):
+        elif node.name in _TAIL or roles.is_resize(node):
             wanted.update(node.dependents)
 
     logits: dict[Value, Value] = {}
@@ -74,7 +77,7 @@ def _repeat(graph: Graph, node: Node, logits: dict[Value, Value]) -> list[Value]
     if len(data) == 1 and node.name in ("add", "sub", "max", "min", "clamp", "log"):
         falls = node.name == "sub" and node.inputs[1].dependent
         return [_like(graph, node, jnp.negative if falls else jnp.positive, logits[data[0]])]
-    if node.name not in _TAIL and not patterns.is_resize(node):
+    if node.name not in _TAIL and not roles.is_resize(node):
         return []
     return _copy(graph, node, logits)
 
@@ -96,13 +99,13 @@ def _weighs_classes(node: Node) -> bool:
     scale, signal = sorted(node.inputs, key=lambda value: value.dependent)
     producer = patterns.source(signal).producer
     match = producer and patterns.softmax(producer)
-    return bool(match and patterns.varying_axes(scale) & set(match.axes))
+    return bool(match and varying_axes(scale) & set(match.axes))
 
 
 def _from_bodies(node: Node, value: Value) -> Value | None:
     """Makes a `scan` or a `cond` return the logits of one of its outputs too."""
     index = node.outputs.index(value)
-    if node.name == "scan" and index < node.params["carries"]:
+    if node.name == "scan" and not is_stacked(node, index):
         return None
     found = [logits_of(body, body.outputs[index]) for body in node.bodies]
     if all(z is body.outputs[index] for z, body in zip(found, node.bodies, strict=True)):
@@ -123,4 +126,4 @@ def _like(graph: Graph, node: Node, function: Callable[..., jax.Array], *inputs:
     def fitted(*arrays: jax.Array) -> jax.Array:
         return jnp.broadcast_to(function(*arrays), node.output.shape).astype(node.output.dtype)
 
-    return tracing.append(fitted, inputs, node.equations, graph.nodes)[0]
+    return WALKER.append(fitted, inputs, node.equations, graph.nodes)[0]

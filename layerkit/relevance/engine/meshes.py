@@ -3,7 +3,7 @@
 JAX cannot infer the sharding of a transposed convolution, and rules are full of them.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ from jax.extend.core import primitives
 from jax.sharding import NamedSharding, PartitionSpec
 
 from layerkit._core import sharding
-from layerkit.relevance.engine.graph import Graph, Node, Value
+from layerkit._graph.graph import Graph, Node
 
 Start = Callable[[jax.Array, jax.Array], jax.Array]
 # From the inputs, and the start for an output and its logits: relevance, output, start, account.
@@ -20,18 +20,18 @@ Run = Callable[[Sequence[jax.Array], Start], tuple[Any, ...]]
 
 def run_on_mesh(run: Run, graph: Graph, inputs: Sequence[jax.Array], start: Start) -> Any:
     """Calls `run`. The relevance is then split as the inputs are, and the output as the model's."""
-    mesh = sharding.explicit_mesh(value.aval for value in _values(graph))
+    mesh = sharding.explicit_mesh(value.aval for value in graph.values())
     if mesh is None:
         return run(inputs, start)
     *layouts, output = (
         NamedSharding(mesh, value.aval.sharding.spec) for value in (*graph.inputs, graph.outputs[0])
     )
-    stored = [value for value in set(_values(graph)) if isinstance(value.constant, jax.Array)]
+    stored = [value for value in set(graph.values()) if isinstance(value.constant, jax.Array)]
 
     def automatic(inputs: Sequence[jax.Array], constants: list[jax.Array]) -> tuple[Any, ...]:
         for value, constant in zip(stored, constants, strict=True):
             value.constant = constant
-        for node in _nodes(graph):
+        for node in graph.walk():
             _forget_layout(node)
         # The start may read the user's arrays, whose axes are still explicit.
         axes = mesh.explicit_axes
@@ -47,18 +47,3 @@ def _forget_layout(node: Node) -> None:
     if node.name in ("reshard", "sharding_constraint"):
         node.primitive, node.params = primitives.copy_p, {}
     node.params = {k: None if isinstance(v, NamedSharding) else v for k, v in node.params.items()}
-
-
-def _nodes(graph: Graph) -> Iterator[Node]:
-    for node in graph.nodes:
-        yield node
-        for body in node.bodies:
-            yield from _nodes(body)
-
-
-def _values(graph: Graph) -> Iterator[Value]:
-    yield from (*graph.inputs, *graph.outputs)
-    for node in graph.nodes:
-        yield from node.inputs
-        for body in node.bodies:
-            yield from _values(body)

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from layerkit._core.autodiff import vary_together
-from layerkit.relevance.engine.forward import Values, evaluate
-from layerkit.relevance.engine.graph import Value, scan_parts
+from layerkit._graph.graph import Value, scan_parts
+from layerkit.relevance.engine.forward import Values
 from layerkit.relevance.engine.layers import Block, Layer, Plan
 from layerkit.relevance.explanation import LayerRelevance
 
@@ -68,7 +68,7 @@ def _cross_scan(block: Block, values: Values, received: list[Array]) -> Result:
 
     def step(state: Any, slices: Any) -> Any:
         (totals, carried), (carries, inputs, emitted) = state, slices
-        inner = evaluate(plan.graph, constants + carries + inputs, values.settings)
+        inner = Values(plan.graph, constants + carries + inputs, values.settings)
         passed, account = propagate(plan, inner, carried + emitted, ends)
         totals = [total + part for total, part in zip(totals, passed[:first], strict=True)]
         return (totals, passed[first:last]), (passed[last:], account)
@@ -93,7 +93,7 @@ def _cross_cond(block: Block, values: Values, received: list[Array]) -> Result:
     index, *operands = (values[value] for value in block.node.inputs)
 
     def branch(taken: Plan) -> Result:
-        inner = evaluate(taken.graph, operands, values.settings)
+        inner = Values(taken.graph, operands, values.settings)
         ends = [taken.graph.inputs[position - 1] for position in block.exits]
         passed, own = propagate(taken, inner, received, ends)
         accounts = [own if plan is taken else _idle(plan, received[0]) for plan in block.plans]

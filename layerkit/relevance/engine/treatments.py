@@ -11,13 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from layerkit._graph import operations
+from layerkit._graph.graph import Node, Value
+from layerkit._graph.patterns import Softmax
 from layerkit.relevance import rules
-from layerkit.relevance.engine import folding, kernels, operations
+from layerkit.relevance.engine import folding
 from layerkit.relevance.engine.elementwise import Affine
 from layerkit.relevance.engine.folding import Chain
-from layerkit.relevance.engine.forward import Values
-from layerkit.relevance.engine.graph import Node, Value
-from layerkit.relevance.engine.patterns import Softmax
+from layerkit.relevance.engine.forward import Values, run_widened
 from layerkit.relevance.shares import MASKED_BELOW, LayerMap, stabilized_ratio, unbroadcast
 
 Array = jax.Array
@@ -32,7 +33,7 @@ def weighted(
 
     def linear(x: Array, kernel: Array) -> Array:
         operands = [x if value.dependent else kernel for value in chain.product.inputs]
-        return kernels.run_widened(chain.product, operands, exact=exact)[0]
+        return run_widened(chain.product, operands, exact=exact)[0]
 
     source, (kernel, bias) = chain.operand, chain.fold(values)
     x = values.widened(source)
@@ -167,7 +168,7 @@ def _function(
                 else values[value]
                 for position, value in enumerate(node.inputs)
             ]
-            results = kernels.run_widened(node, operands, exact=False)
+            results = run_widened(node, operands)
             known.update(zip(node.outputs, results, strict=True))
         return [known[value] for value in outputs]
 

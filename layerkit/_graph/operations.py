@@ -2,14 +2,14 @@
 
 import math
 
-from layerkit.relevance.engine.graph import Node, Value
+from layerkit._graph.graph import Node, Value
 
 # Those that return their first operand, perhaps in another type or place.
 COPIES = frozenset(
     {
         *("convert_element_type", "copy", "copy_p", "stop_gradient", "name", "reduce_precision"),
-        *("sharding_constraint", "layout_constraint", "reshard", "pvary", "mark_gate"),
-        "add_rounding_error",
+        *("sharding_constraint", "layout_constraint", "reshard", "pvary"),
+        "layerkit_add_rounding_error",
     }
 )
 
@@ -73,3 +73,8 @@ def is_reshape(node: Node) -> bool:
     if node.name == "broadcast_in_dim":
         return math.prod(node.inputs[0].shape) == math.prod(node.output.shape)
     return node.name == "squeeze" or (node.name == "reshape" and not node.params["dimensions"])
+
+
+def is_layout(node: Node) -> bool:
+    """Whether it keeps every entry once, in any order."""
+    return node.name == "transpose" or is_reshape(node)

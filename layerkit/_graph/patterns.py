@@ -3,13 +3,11 @@
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-import jax.numpy as jnp
+from layerkit._graph import curves, operations
+from layerkit._graph.graph import Node, Value
+from layerkit._graph.operations import COPIES
 
-from layerkit.relevance.engine import curves, operations
-from layerkit.relevance.engine.graph import Node, Value
-from layerkit.relevance.engine.operations import BILINEAR, COPIES, ELEMENTWISE
-
-_LAYOUT = COPIES | {"reshape", "squeeze", "broadcast_in_dim", "transpose"}
+VIEWS = COPIES | {"reshape", "squeeze", "broadcast_in_dim", "transpose"}
 
 
 class Softmax(NamedTuple):
@@ -18,7 +16,7 @@ class Softmax(NamedTuple):
 
 
 def source(value: Value, through: Collection[str] = COPIES) -> Value:
-    """Steps back through the named operations, while just one of their operands depends on `x`."""
+    """Steps back through the named operations, while just one of their operands is data."""
     while value.producer and value.producer.name in through:
         sources = {v for v in operations.data(value.producer) if v.dependent}
         if len(sources) != 1:
@@ -35,7 +33,7 @@ def softmax(node: Node) -> Softmax | None:
     if node.name != "div":
         return None
     exponential = source(node.inputs[0], COPIES | {"select_n"}).made_by("exp")
-    total = source(node.inputs[1], _LAYOUT | {"add", "max"}).made_by("reduce_sum")
+    total = source(node.inputs[1], VIEWS | {"add", "max"}).made_by("reduce_sum")
     summed = total and _summed_exponential(total)
     if not (exponential and total and summed and summed.inputs == exponential.inputs):
         return None
@@ -46,11 +44,11 @@ def log_softmax(node: Node) -> Softmax | None:
     """Matches `z − log Σ exp(z)`, with or without a shift by the maximum."""
     if node.name != "sub" or len(node.dependents) != 2:
         return None
-    normalizer = source(node.inputs[1], _LAYOUT)
+    normalizer = source(node.inputs[1], VIEWS)
     shifted_back = normalizer.made_by("add")
     for term in shifted_back.inputs if shifted_back else [normalizer]:
-        logarithm = source(term, _LAYOUT).made_by("log")
-        total = logarithm and source(logarithm.inputs[0], _LAYOUT | {"abs"}).made_by("reduce_sum")
+        logarithm = source(term, VIEWS).made_by("log")
+        total = logarithm and source(logarithm.inputs[0], VIEWS | {"abs"}).made_by("reduce_sum")
         exponential = total and _summed_exponential(total)
         if total and exponential:
             summed, given = (
@@ -67,7 +65,7 @@ def _summed_exponential(total: Node) -> Node | None:
 
 def sums_exponentials(value: Value) -> bool:
     """Matches a sum or a mean of exponentials."""
-    total = source(value, _LAYOUT | {"div", "mul"}).made_by("reduce_sum", "add")
+    total = source(value, VIEWS | {"div", "mul"}).made_by("reduce_sum", "add")
     return bool(total and source(total.dependents[0]).made_by("exp"))
 
 
@@ -87,7 +85,7 @@ def _along(total: Node, last: Node, shifted: Value) -> Softmax | None:
 def _unshifted(value: Value) -> Value:
     """`z`, if `value` is `z − max(z)`."""
     shift = source(value).made_by("sub")
-    if shift and source(shift.inputs[1], _LAYOUT | {"max", "select_n"}).made_by("reduce_max"):
+    if shift and source(shift.inputs[1], VIEWS | {"max", "select_n"}).made_by("reduce_max"):
         return shift.inputs[0]
     return value
 
@@ -115,7 +113,7 @@ def _linear_history(value: Value) -> dict[Value, list[Node]]:
     """The values that `value` is a mean or a view of, each with the equations between."""
     history: dict[Value, list[Node]] = {value: []}
     while (node := value.producer) and len(history) < 16:
-        linear = node.name in _LAYOUT or node.name == "reduce_sum" or is_scaling(node)
+        linear = node.name in VIEWS or node.name == "reduce_sum" or is_scaling(node)
         sources = [operand for operand in operations.data(node) if operand.dependent]
         if not linear or len(sources) != 1:
             break
@@ -153,75 +151,6 @@ def _exponent(node: Node) -> float | None:
     if node.name != "pow":
         return None
     exponent = node.inputs[1]
-    while step := exponent.made_by(*_LAYOUT):
+    while step := exponent.made_by(*VIEWS):
         exponent = step.inputs[0]
     return curves.literal(exponent)
-
-
-def sums_of_squares(variance: Value) -> list[Node]:
-    """The reductions that a variance is made by."""
-    found, pending, seen = [], [variance], set()
-    while pending:
-        node = pending.pop().producer
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        if node.name in ("reduce_sum", "psum", "psum_invariant"):
-            found.append(node)
-        pending += [value for value in node.inputs if value.facts.role == "variance"]
-    return found
-
-
-def is_weighted(node: Node) -> bool:
-    """Whether it is a convolution or a matrix product of the data with a kernel."""
-    return node.name in BILINEAR and len(node.dependents) == 1 and not is_resize(node)
-
-
-def is_resize(node: Node) -> bool:
-    """Whether it is a product with a kernel that is made from positions alone."""
-    kernels = [value.facts for value in node.inputs if not value.dependent]
-    return node.name in BILINEAR and any(k.positional and not k.stored for k in kernels)
-
-
-def looked_up_tokens(node: Node) -> list[Value]:
-    """The integers of `x` by which it looks rows up in a constant table, or makes one-hot rows."""
-    if node.name in ("gather", "dynamic_slice"):
-        return [] if node.inputs[0].dependent else node.dependents
-    equal = node.inputs[0].made_by("eq") if node.name == "convert_element_type" else None
-    if equal and any(v.facts.positional and not v.facts.stored for v in equal.inputs):
-        return [value for value in equal.dependents if value.has_type(jnp.integer)]
-    return []
-
-
-def varying_axes(value: Value, depth: int = 8) -> set[int]:
-    """The axes along which a constant may vary, as far as its last few equations show."""
-    node = value.producer
-    axes = {axis for axis, size in enumerate(value.shape) if size != 1}
-    if node is None or depth == 0:
-        return axes
-    if node.name == "broadcast_in_dim":
-        placed = node.params["broadcast_dimensions"]
-        return {int(placed[axis]) for axis in varying_axes(node.inputs[0], depth - 1)}
-    if node.name in ELEMENTWISE:
-        return set().union(*(varying_axes(operand, depth - 1) for operand in node.inputs))
-    return axes
-
-
-def adds_position_embedding(node: Node) -> bool:
-    """Whether it adds a constant that differs by position and by feature, and ends no norm."""
-    if node.name != "add" or len(node.dependents) != 1 or not node.output.has_type(jnp.floating):
-        return False
-    constant, signal = sorted(node.inputs, key=lambda value: value.dependent)
-    # The batch axis is left out, so that the answer is the same for a batch of one.
-    if len(varying_axes(constant) - ({0} if len(constant.shape) > 2 else set())) < 2:
-        return False
-    scaled = source(signal).made_by("mul")
-    return not (scaled and all(value.shape for value in scaled.inputs))
-
-
-def shifts_norm(node: Node) -> bool:
-    """Whether it adds a constant to what has been divided by its standard deviation."""
-    if node.name != "add" or len(node.dependents) != 1:
-        return False
-    norm = source(node.dependents[0], _LAYOUT | {"mul"}).made_by("mul", "div")
-    return bool(norm and any(value.facts.role == "deviation" for value in norm.inputs))

@@ -1,54 +1,33 @@
-"""A model as one flat list of equations, in which each value knows its producer."""
+"""A function as one flat list of equations, in which each value knows its producer."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-Role = Literal["square", "variance", "deviation", "gate", "softmax", "rate"]
-
-
-@dataclasses.dataclass(frozen=True)
-class Facts:
-    """What is known of a value without computing it.
-
-    Attributes:
-      dependent: it depends on `x`, and so can hold relevance. A comparison never does.
-      unmixed: it is still the model's input: moved, resampled or rescaled, but not summed.
-      weighted: a weighted layer lies between `x` and it.
-      nonnegative: no entry is negative.
-      role: what it is to a product that takes it as a factor. A rate is a multiple of a softplus,
-        whose exponential is a gate.
-      stored: it is made from stored arrays, such as parameters.
-      positional: it is made from `iota`.
-      path: the path in the model of the array that it is made from.
-      random: the equation that drew random bits for it.
-      training: an equation behind it that shows the model to be in training mode.
-    """
-
-    dependent: bool = False
-    unmixed: bool = False
-    weighted: bool = False
-    nonnegative: bool = False
-    role: Role | None = None
-    stored: bool = False
-    positional: bool = False
-    path: str | None = None
-    random: "Node | None" = None
-    training: "Node | None" = None
+from layerkit._core import versions
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Value:
-    """An array in a graph. `constant` holds it, if no equation or graph input does."""
+    """An array in a graph.
+
+    Attributes:
+      constant: the array, if no equation or graph input gives it.
+      path: where a model holds that constant.
+      dependent: patterns take it for data, and not for a weight. Their caller decides which are.
+      facts: whatever else that caller has found out about it.
+    """
 
     aval: Any
     producer: "Node | None" = None
     constant: Any = None
-    facts: Facts = Facts()
+    path: str | None = None
+    dependent: bool = False
+    facts: Any = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -57,10 +36,6 @@ class Value:
     @property
     def dtype(self) -> np.dtype:
         return self.aval.dtype
-
-    @property
-    def dependent(self) -> bool:
-        return self.facts.dependent
 
     def has_type(self, kind: Any) -> bool:
         return hasattr(self.aval, "dtype") and jnp.issubdtype(self.dtype, kind)
@@ -75,9 +50,10 @@ class Node:
     """An equation in a graph.
 
     Attributes:
-      name: the operation, which is the primitive's name unless the engine knows better.
+      name: the primitive's name, or `layerkit_` and that of an op.
       equations: the jaxpr's equation, then those of the calls around it, from the inside out.
-      bodies: the graphs of a `scan`'s body or of a `cond`'s branches.
+      bodies: the graphs of the jaxprs that it runs, such as a `cond`'s branches.
+      part_of: for the scan in one of layerkit's ops, the call of that op.
     """
 
     name: str
@@ -87,6 +63,7 @@ class Node:
     equations: tuple[Any, ...]
     outputs: list[Value] = dataclasses.field(default_factory=list)
     bodies: list["Graph"] = dataclasses.field(default_factory=list)
+    part_of: "Node | None" = None
 
     @property
     def output(self) -> Value:
@@ -109,7 +86,7 @@ class Node:
 
     def bind(self, arrays: Sequence[Any], **changes: Any) -> list[jax.Array]:
         params = self.primitive.get_bind_params(self.params | changes)
-        # The equation's context holds the mesh that it was traced on, which `meshes` may replace.
+        # The equation's context holds the mesh that it was traced on, which a caller may have replaced.
         mesh = jax.sharding.get_abstract_mesh()
         with self.equations[0].ctx.manager, jax.sharding.use_abstract_mesh(mesh):
             result = self.primitive.bind(*arrays, **params)
@@ -122,12 +99,27 @@ class Graph:
     nodes: list[Node]
     outputs: list[Value]
 
-    def prune(self) -> None:
+    def walk(self) -> Iterator[Node]:
+        """Every equation, those of bodies included."""
+        for node in self.nodes:
+            yield node
+            for body in node.bodies:
+                yield from body.walk()
+
+    def values(self) -> Iterator[Value]:
+        """Every value that is read or returned, in bodies too."""
+        yield from (*self.inputs, *self.outputs)
+        for node in self.nodes:
+            yield from node.inputs
+            for body in node.bodies:
+                yield from body.values()
+
+    def prune(self, *, keep_effects: bool = False) -> None:
         """Drops the equations that no output needs."""
         live, kept = set(self.outputs), []
         for node in reversed(self.nodes):
-            if not live.isdisjoint(node.outputs):
-                live.update(node.inputs)
+            if not live.isdisjoint(node.outputs) or (keep_effects and node.equations[0].effects):
+                live.update(node.inputs, node.part_of.inputs if node.part_of else ())
                 kept.append(node)
         self.nodes = kept[::-1]
 
@@ -161,5 +153,10 @@ class Graph:
 
 def scan_parts(node: Node, items: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
     """Splits what stands for a scan's inputs into its constants, carries and sequences."""
-    first, count = node.params["constants"], node.params["carries"]
+    first, count = versions.scan_counts(node.params)
     return list(items[:first]), list(items[first : first + count]), list(items[first + count :])
+
+
+def is_stacked(node: Node, index: int) -> bool:
+    """Whether a node is a scan, and its output at `index` holds a result of every step."""
+    return node.name == "scan" and index >= versions.scan_counts(node.params)[1]

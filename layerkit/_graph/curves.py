@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from layerkit.relevance.engine.graph import Value
-from layerkit.relevance.engine.operations import COPIES
+from layerkit._graph.graph import Value
+from layerkit._graph.operations import COPIES
 
 _PROBES = np.array([-200, -30, -8, -3, -1, -0.25, 0, 0.25, 1, 3, 8, 30, 200.0])
 _MIDDLE = len(_PROBES) // 2

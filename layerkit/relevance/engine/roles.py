@@ -1,0 +1,67 @@
+"""The patterns that depend on what `facts` has found: weights, embeddings and norms."""
+
+import jax.numpy as jnp
+
+from layerkit._graph.axes import varying_axes
+from layerkit._graph.graph import Node, Value
+from layerkit._graph.operations import BILINEAR
+from layerkit._graph.patterns import VIEWS, source
+
+
+def is_marked_gate(node: Node) -> bool:
+    return node.params.get("role") == "gate"
+
+
+def sums_of_squares(variance: Value) -> list[Node]:
+    """The reductions that a variance is made by."""
+    found, pending, seen = [], [variance], set()
+    while pending:
+        node = pending.pop().producer
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        if node.name in ("reduce_sum", "psum", "psum_invariant"):
+            found.append(node)
+        pending += [value for value in node.inputs if value.facts.role == "variance"]
+    return found
+
+
+def is_weighted(node: Node) -> bool:
+    """Whether it is a convolution or a matrix product of the data with a kernel."""
+    return node.name in BILINEAR and len(node.dependents) == 1 and not is_resize(node)
+
+
+def is_resize(node: Node) -> bool:
+    """Whether it is a product with a kernel that is made from positions alone."""
+    kernels = [value.facts for value in node.inputs if not value.dependent]
+    return node.name in BILINEAR and any(k.positional and not k.stored for k in kernels)
+
+
+def looked_up_tokens(node: Node) -> list[Value]:
+    """The integers of `x` by which it looks rows up in a constant table, or makes one-hot rows."""
+    if node.name in ("gather", "dynamic_slice"):
+        return [] if node.inputs[0].dependent else node.dependents
+    equal = node.inputs[0].made_by("eq") if node.name == "convert_element_type" else None
+    if equal and any(v.facts.positional and not v.facts.stored for v in equal.inputs):
+        return [value for value in equal.dependents if value.has_type(jnp.integer)]
+    return []
+
+
+def adds_position_embedding(node: Node) -> bool:
+    """Whether it adds a constant that differs by position and by feature, and ends no norm."""
+    if node.name != "add" or len(node.dependents) != 1 or not node.output.has_type(jnp.floating):
+        return False
+    constant, signal = sorted(node.inputs, key=lambda value: value.dependent)
+    # The batch axis is left out, so that the answer is the same for a batch of one.
+    if len(varying_axes(constant) - ({0} if len(constant.shape) > 2 else set())) < 2:
+        return False
+    scaled = source(signal).made_by("mul")
+    return not (scaled and all(value.shape for value in scaled.inputs))
+
+
+def shifts_norm(node: Node) -> bool:
+    """Whether it adds a constant to what has been divided by its standard deviation."""
+    if node.name != "add" or len(node.dependents) != 1:
+        return False
+    norm = source(node.dependents[0], VIEWS | {"mul"}).made_by("mul", "div")
+    return bool(norm and any(value.facts.role == "deviation" for value in norm.inputs))
