@@ -11,6 +11,7 @@ from flax import nnx
 
 from layerkit.conv3d.convolution.definition import swap_channels
 from layerkit.conv3d.modules import Conv3D, ConvTranspose3D
+from layerkit.interop.modules import TorchModule, Unsaved, aliases
 from layerkit.norm.modules import BatchNorm, GroupNorm
 from layerkit.recurrent.modules import GRU, LSTM, RNN
 
@@ -43,10 +44,6 @@ class Source(NamedTuple):
     is_written: bool = True
 
 
-class Unsaved(nnx.Variable):
-    """An array that PyTorch leaves out of its `state_dict`, such as a non-persistent buffer."""
-
-
 def sources(op: str, module: nnx.Module) -> Iterator[Source]:
     """Lists a variable once for each path that leads to it, as PyTorch's `state_dict` does."""
     for prefix, node in walk(module):
@@ -58,6 +55,9 @@ def sources(op: str, module: nnx.Module) -> Iterator[Source]:
             elif _is_weight(child):
                 key, *layout = _layout(node, str(name), child.shape)
                 yield Source(child, (prefix + key,), *layout)
+        for key, variable in aliases(node) if isinstance(node, TorchModule) else ():
+            if _is_weight(variable):
+                yield Source(variable, (prefix + key,), variable.shape)
 
 
 def walk(node: Any, prefix: str = "", parents: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:

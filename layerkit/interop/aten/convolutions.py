@@ -1,0 +1,96 @@
+"""Convolutions and their transposes, of one to three axes, on layerkit's kernels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from layerkit.conv3d import conv3d, conv_transpose3d
+from layerkit.interop.aten.table import Array, Result, of_each_rank, translates
+from layerkit.interop.aten.volumes import from_volume, to_volume, triple
+
+Sizes = Sequence[int]
+
+
+def _kernel(weight: Array) -> Array:
+    """From `(A, B, *window)` to `(kd, kh, kw, B, A)`, which is right for a transposed one too."""
+    kernel = jnp.moveaxis(weight, (0, 1), (-1, -2))
+    return kernel.reshape((1,) * (5 - kernel.ndim) + kernel.shape)
+
+
+@translates(of_each_rank("conv{}d"), promotes=True)
+def convolve(
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    strides: Sizes,
+    padding: Sizes | str,
+    dilation: Sizes,
+    groups: int,
+) -> Array:
+    rank = weight.ndim - 2
+    y = conv3d(
+        to_volume(x, rank),
+        _kernel(weight),
+        bias,
+        strides=triple(strides, rank),
+        padding=padding if isinstance(padding, str) else triple(padding, rank, 0),
+        kernel_dilation=triple(dilation, rank),
+        feature_group_count=groups,
+    )
+    return from_volume(y, rank)
+
+
+@translates(of_each_rank("conv_transpose{}d"), promotes=True)
+def convolve_transposed(
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    strides: Sizes,
+    padding: Sizes,
+    output_padding: Sizes,
+    groups: int,
+    dilation: Sizes,
+    *,
+    result: Result,
+) -> Array:
+    rank = weight.ndim - 2
+    volume, strides = to_volume(x, rank), triple(strides, rank)
+    # Under dilation the output padding may pass a stride, as if zeros followed the input.
+    extras = [n // s for n, s in zip(triple(output_padding, rank, 0), strides, strict=True)]
+    if any(extras):
+        volume = jnp.pad(volume, [(0, n) for n in (*[0] * (volume.ndim - 4), *extras, 0)])
+    y = conv_transpose3d(
+        volume,
+        _kernel(weight),
+        bias,
+        output_size=triple(result.shape[-rank:], rank),
+        strides=strides,
+        padding=triple(padding, rank, 0),
+        kernel_dilation=triple(dilation, rank),
+        feature_group_count=groups,
+    )
+    return from_volume(y, rank)
+
+
+@translates("convolution _convolution", promotes=True)
+def convolve_either_way(
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    strides: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    is_transposed: bool,
+    output_padding: Sizes,
+    groups: int,
+    *_: Any,
+    result: Result,
+) -> Array:
+    if not is_transposed:
+        return convolve(x, weight, bias, strides, padding, dilation, groups)
+    options = strides, padding, output_padding, groups, dilation
+    return convolve_transposed(x, weight, bias, *options, result=result)
+
+
+translates("_convolution_mode", promotes=True)(convolve)

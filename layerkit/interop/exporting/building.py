@@ -1,0 +1,99 @@
+"""Builds the tree of NNX modules that mirrors a source, and checks that the source translates."""
+
+import contextlib
+import warnings
+from typing import Any
+
+import jax.numpy as jnp
+import torch
+from flax import nnx
+
+from layerkit.interop.exporting import sources
+from layerkit.interop.exporting.exporter import Exporter
+from layerkit.interop.exporting.tensors import to_numpy
+from layerkit.interop.modules import Buffer, Submodule, TorchModule, Unsaved
+
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
+
+def build(source: Any, args: Any, kwargs: Any, rngs: nnx.Rngs | None) -> TorchModule:
+    if isinstance(source, torch.export.ExportedProgram):
+        if not (args or kwargs) and source.example_inputs:
+            args, kwargs = source.example_inputs
+        module = source.module()
+        private: sources.Eager = sources.Exported(source, module)
+    else:
+        # `torch.compile` wraps a module, and the wrapper does nothing that JAX needs.
+        module = getattr(source, "_orig_mod", source)
+        _check_source(module)
+        is_script = isinstance(module, torch.jit.ScriptModule)
+        private = (sources.Scripted if is_script else sources.Eager)(module)
+    first_names = sources.first_names(module)
+    aliases = {name: first for name, first in first_names.items() if name != first}
+    model, weights = _mirror(module, private.modes, first_names)
+    model._exporter = exporter = Exporter(private, aliases, (args, kwargs))
+
+    modes = tuple(private.modes.values())
+    calls = [exporter.prepare(modes, weights, args, kwargs)[0]]
+    others = {(training,) * len(modes) for training in (True, False)} - {modes}
+    for other in others:
+        # PyTorch may itself refuse the example in another mode, as a batch norm does one sample.
+        with contextlib.suppress(ValueError):
+            calls.append(exporter.prepare(other, weights, args, kwargs)[0])
+    is_known_plain = len(calls) > len(others) and not any(call.is_random for call in calls)
+    if rngs is not None or not is_known_plain:
+        _attach(model, "rngs", (nnx.Rngs(0) if rngs is None else rngs)["dropout"].fork())
+    if custom := sorted({name for call in calls for name in call.custom_gradients}):
+        warnings.warn(
+            f"from_torch: the backward of {', '.join(custom)} is not carried over. JAX "
+            "differentiates the forward, so gradients differ from PyTorch's if the two disagree. "
+            "Write such a rule with detach(), which is kept.",
+            stacklevel=3,
+        )
+    return model
+
+
+def _check_source(source: Any) -> None:
+    if not isinstance(source, torch.nn.Module):
+        raise TypeError(
+            f"from_torch: source is a {type(source).__name__}. Pass a torch.nn.Module, a "
+            "TorchScript module or an ExportedProgram. For a state dict, use load_torch."
+        )
+    for name, tensor in sources.named_tensors(source):
+        if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+            raise ValueError(
+                f"from_torch: {name} has no value yet. Load the weights first, or call a lazy "
+                "module once."
+            )
+
+
+def _mirror(
+    source: torch.nn.Module, modes: dict[str, bool], first_names: dict[str, str]
+) -> tuple[TorchModule, dict[str, Any]]:
+    """A module that has several names is held under its first, which `explain` then reports."""
+    modules: dict[str, Any] = {}
+    for path, module in source.named_modules():
+        has_statistics = "running_mean" in dict(module.named_buffers(recurse=False))
+        kind = Submodule if path else TorchModule
+        modules[path] = kind(training=modes.get(path), has_statistics=has_statistics)
+        if path:
+            owner, _, name = path.rpartition(".")
+            _attach(modules[owner], name, modules[path])
+    saved = source.state_dict(keep_vars=True).keys()
+    parameters = dict(source.named_parameters())
+    variables: dict[str, nnx.Variable] = {}
+    for path, tensor in sources.named_tensors(source):
+        owner, _, name = path.rpartition(".")
+        if first_names[path] == path:
+            buffer = nnx.BatchStat if name in _STATISTICS else Buffer if path in saved else Unsaved
+            variable_type = nnx.Param if path in parameters else buffer
+            variables[path] = variable_type(jnp.asarray(to_numpy(tensor)))
+        if owner in modules:
+            _attach(modules[owner], name, variables[first_names[path]])
+    return modules[""], {name: variable.get_value() for name, variable in variables.items()}
+
+
+def _attach(module: Submodule, name: str, member: Any) -> None:
+    if name in vars(module):
+        raise ValueError(f"from_torch: NNX needs the attribute {name!r}. Rename it in the source.")
+    setattr(module, name, member)

@@ -1,0 +1,135 @@
+"""What PyTorch's schemas say about a node, and its own ways to split one into simpler ones."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+from torch._decomp import decomposition_table
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves, tree_map
+
+from layerkit.interop import aten
+
+# A translation is told the type of its result, and JAX has no use for the rest.
+_DROPPED_KEYWORDS = frozenset(
+    {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "generator"}
+)
+_AUGMENTED_ASSIGNMENTS = {"__iand__": "__and__", "__ior__": "__or__", "__ixor__": "__xor__"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation:
+    """A node as a call that writes nothing, with every default filled in.
+
+    Attributes:
+      name: that of the functional form: `add` for `add_`.
+      written: the tensor that then receives the result, if the node works in place.
+      is_view: the result shares memory with the first argument.
+    """
+
+    node: fx.Node
+    name: str
+    overload: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    written: fx.Node | None
+    is_view: bool
+
+    @classmethod
+    def of(cls, node: fx.Node) -> "Operation":
+        target: Any = node.target
+        schema = target._schema
+        given = dict(zip((a.name for a in schema.arguments), node.args, strict=False)) | node.kwargs
+        args, kwargs = [], {}
+        written: Any = None
+        for argument in schema.arguments:
+            value = given.get(argument.name, argument.default_value)
+            is_written = argument.alias_info is not None and argument.alias_info.is_write
+            # `squeeze_` and its like change a tensor's shape, and none of its memory.
+            if is_written and written is None and torch.Tag.inplace_view not in target.tags:
+                written = value
+            if not argument.kwarg_only:
+                args.append(value)
+            elif not is_written and argument.name not in _DROPPED_KEYWORDS:
+                kwargs[argument.name] = value
+        name = schema.name.removeprefix("aten::")
+        name = _AUGMENTED_ASSIGNMENTS.get(name, name if "__" in name else name.removesuffix("_"))
+        is_view = written is None and bool(args) and _shares_memory(node, args[0])
+        overload = schema.overload_name or "default"
+        return cls(node, name, overload, tuple(args), kwargs, written, is_view)
+
+    def fake_arguments(self) -> tuple[Any, Any]:
+        return fx.node.map_arg((self.args, self.kwargs), lambda node: node.meta.get("val"))
+
+    def operands(self) -> list[fx.Node]:
+        nodes = self.node.all_input_nodes
+        return [node for node in nodes if isinstance(node.meta.get("val"), torch.Tensor)]
+
+
+def _shares_memory(node: fx.Node, operand: Any) -> bool:
+    base = operand.meta.get("val") if isinstance(operand, fx.Node) else None
+    result = next(iter(tree_leaves(node.meta.get("val"))), None)
+    if not (isinstance(base, torch.Tensor) and isinstance(result, torch.Tensor)):
+        return False
+    # A view in another type, such as `view_as_real`, counts as a copy.
+    return base.dtype == result.dtype and base.untyped_storage() is result.untyped_storage()
+
+
+def depends_on_values(result: Any) -> bool:
+    """Every size that follows from the inputs' shapes is a plain int, so a symbol does not."""
+    leaves = tree_leaves(result)
+    numbers = (n for leaf in leaves for n in (leaf.shape if torch.is_tensor(leaf) else (leaf,)))
+    return any(isinstance(n, torch.SymInt | torch.SymFloat | torch.SymBool) for n in numbers)
+
+
+def live_nodes(graph: fx.Graph) -> list[fx.Node]:
+    """Those that an output needs, or that write to a tensor. That leaves out assertions."""
+    live: set[fx.Node] = set()
+    for node in reversed(graph.nodes):
+        if node.op == "output" or _may_write(node.target) or not live.isdisjoint(node.users):
+            live.add(node)
+    return [node for node in graph.nodes if node in live]
+
+
+def _may_write(target: Any) -> bool:
+    if isinstance(target, torch._ops.OpOverload):
+        return target._schema.is_mutable or target._opname in ("batch_norm", "instance_norm")
+    return isinstance(target, torch._ops.HigherOrderOperator)
+
+
+def decomposition(op: Operation) -> fx.GraphModule | None:
+    """A graph from `op.operands()` to its result, in other operations, if PyTorch has one."""
+    function: Any = op.node.target
+    if op.written is not None:
+        function = getattr(torch.ops.aten, op.name, None)
+    operands = op.operands()
+
+    def call(*tensors: torch.Tensor) -> Any:
+        given = dict(zip(operands, tensors, strict=True))
+        keywords = op.node.kwargs if op.written is None else op.kwargs
+        arguments = (op.node.args if op.written is None else op.args, keywords)
+        args, kwargs = fx.node.map_arg(arguments, lambda node: given.get(node, node.meta["val"]))
+        return function(*args, **kwargs)
+
+    fakes = [operand.meta["val"] for operand in operands]
+    if function is None or depends_on_values(fakes):
+        return None
+    blanks = tree_map(lambda t: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype), fakes)
+    try:
+        return make_fx(call, _decompositions(), tracing_mode="fake")(*blanks)
+    except (RuntimeError, NotImplementedError):
+        return None
+
+
+@functools.cache
+def _decompositions() -> dict[Any, Callable[..., Any]]:
+    """Only those for what has no translation."""
+    return {
+        op: function
+        for op, function in decomposition_table.items()
+        if isinstance(op, torch._ops.OpOverload)
+        and not aten.knows(op._opname.removesuffix("_"), op._overloadname)
+    }

@@ -1,0 +1,30 @@
+"""Types and values between PyTorch and JAX."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+
+def jax_type(dtype: torch.dtype) -> np.dtype:
+    """64-bit types become 32-bit ones, unless `jax_enable_x64` is set."""
+    return jax.dtypes.canonicalize_dtype(jnp.dtype(str(dtype).removeprefix("torch.")))
+
+
+def torch_type(dtype: np.dtype) -> torch.dtype:
+    """JAX's int32 is its default integer, as int64 is PyTorch's, and some ops take no other."""
+    return torch.int64 if dtype == np.int32 else getattr(torch, dtype.name)
+
+
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    """A copy, so that it does not follow a tensor that PyTorch goes on training."""
+    tensor = tensor.detach().cpu().resolve_conj()
+    # NumPy cannot take PyTorch's bfloat16.
+    is_narrow = tensor.is_floating_point() and tensor.element_size() < 4
+    return np.array((tensor.float() if is_narrow else tensor).numpy(), jax_type(tensor.dtype))
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | jax.Array | np.ndarray)

@@ -1,0 +1,103 @@
+"""The NNX modules that `from_torch` makes: they hold the state, under PyTorch's names."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from flax import nnx
+
+if TYPE_CHECKING:
+    from layerkit.interop.exporting.exporter import Exporter
+
+
+class Buffer(nnx.Variable):
+    """A buffer of PyTorch's that is no running statistic."""
+
+
+class Unsaved(Buffer):
+    """A buffer that PyTorch leaves out of its `state_dict`."""
+
+
+class Submodule(nnx.Module):
+    """The variables, children and mode of one PyTorch module. Index it as you would the original.
+
+    PyTorch's `training` is the opposite of `use_running_average` in a norm that has running
+    statistics, and of `deterministic` in any other module.
+    """
+
+    def __init__(self, *, training: bool | None, has_statistics: bool) -> None:
+        if training is not None:
+            setattr(
+                self, "use_running_average" if has_statistics else "deterministic", not training
+            )
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    def __getitem__(self, key: int | str) -> Any:
+        members = vars(self)
+        if isinstance(key, int) and key < 0:
+            key += sum(name.isdigit() for name in members)
+        if str(key) not in members:
+            raise (IndexError if isinstance(key, int) else KeyError)(key)
+        return members[str(key)]
+
+    def set_view(
+        self, deterministic: bool | None = None, use_running_average: bool | None = None
+    ) -> None:
+        """Sets the mode for `nnx.view`.
+
+        Args:
+          deterministic: run as in eval mode, without dropout.
+          use_running_average: normalise by the running statistics, and leave them unchanged.
+        """
+        flags = {"deterministic": deterministic, "use_running_average": use_running_average}
+        for name, flag in flags.items():
+            if flag is not None and name in vars(self):
+                setattr(self, name, flag)
+
+
+class TorchModule(Submodule):
+    """A PyTorch model in JAX. See `from_torch`."""
+
+    _exporter: "Exporter"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        exporter = self._exporter
+        variables = {name: self._find(name, nnx.Variable) for name in exporter.tensors}
+        weights = {name: variable.get_value() for name, variable in variables.items()}
+        modes = tuple(_is_training(self._find(name, Submodule)) for name in exporter.modules)
+        call, inputs = exporter.prepare(modes, weights, args, kwargs)
+        output, updates = call(weights, inputs, self._key() if call.is_random else None)
+        for name, value in updates.items():
+            variables[name].set_value(value)
+        return output
+
+    def _find(self, path: str, kind: type) -> Any:
+        found: Any = self
+        for name in path.split(".") if path else ():
+            found = getattr(found, name, None)
+        if not isinstance(found, kind):
+            raise TypeError(
+                f"from_torch: {path} is no longer a {kind.__name__}, but the module runs "
+                "the source's own forward. Edit the PyTorch model, and convert it again."
+            )
+        return found
+
+    def _key(self) -> Any:
+        if not isinstance(stream := getattr(self, "rngs", None), nnx.RngStream):
+            raise ValueError(
+                "from_torch: this call draws random numbers, but the example's drew none, so the "
+                "module has no stream. Pass from_torch(..., rngs=nnx.Rngs(seed))."
+            )
+        return stream()
+
+
+def _is_training(module: Submodule) -> bool:
+    return not vars(module).get("use_running_average", vars(module).get("deterministic"))
+
+
+def aliases(module: TorchModule) -> Iterator[tuple[str, nnx.Variable]]:
+    """Each further key under which PyTorch saves a shared variable."""
+    for alias, name in module._exporter.aliases.items():
+        yield alias, module._find(name, nnx.Variable)
