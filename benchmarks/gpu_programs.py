@@ -67,7 +67,9 @@ def absent_a100() -> jax.Device:
     )
     jax.config.update("jax_platforms", "cpu")
     jax.devices()
-    return topologies.get_topology_desc("A100", "cuda", target_config=A100, topology="1x1x1").devices[0]
+    return topologies.get_topology_desc(
+        "A100", "cuda", target_config=A100, topology="1x1x1"
+    ).devices[0]
 
 
 def compile_layer(
@@ -104,7 +106,9 @@ def compare(pair: Pair, device: jax.Device, *, gradients: bool) -> tuple[list[st
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_programs", description=__doc__)
-    parser.add_argument("pattern", nargs="?", default="", help="check the layers whose name matches")
+    parser.add_argument(
+        "pattern", nargs="?", default="", help="check the layers whose name matches"
+    )
     pattern, device = parser.parse_args().pattern, absent_a100()
 
     print(f"MiB, layerkit / Flax, compiled for an A100 by JAX {jax.__version__}\n")

@@ -6,6 +6,7 @@ definition. Only lowering, which knows the platform and the devices, swaps the k
 
 import dataclasses
 import functools
+import math
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -18,10 +19,12 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 from jax.typing import DTypeLike
 
-from layerkit._core import autodiff, identity, native
+from layerkit._core import autodiff, identity, native, sharding
 from layerkit._core.arguments import accumulator_type
 
 Implementation = Literal["xla", "native"] | None
+# What a call is lowered to: the kernels, or plain JAX for a CPU or for any other platform.
+_Target = native.Library | Literal["cpu", "gpu"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,18 +87,26 @@ def _refusal(op: str, obstacle: str) -> ValueError:
 def run(
     backend: Backend,
     definition: Callable[..., Any],
-    kernel: Callable[..., Any],
+    kernel: Callable[..., Any] | None,
     spec: Any,
     *args: Any,
     on_cpu: Callable[..., Any] | None = None,
+    on_gpu: Callable[..., Any] | None = None,
+    samples: int | None = None,
 ) -> Any:
     """Computes `definition(spec, *args)`, as `kernel(library, spec, *args)` where that serves.
 
-    `on_cpu` is a form of the definition for a CPU on which the kernel does not serve. `args` and
-    the results are pytrees of arrays. Both faster forms see half types as float32, and their
-    results are cast to the definition's types. The call is differentiable, through the definition.
+    `args` and the results are pytrees of arrays. The call is differentiable, through the
+    definition. The forms for a CPU see half types as float32, and every form's results are cast
+    to the definition's types.
+
+    Args:
+      on_cpu: a form of the definition for a CPU on which the kernel does not serve.
+      on_gpu: a form of the definition for every other platform.
+      samples: the size of the batch, if the kernel tells `Library.call` how to split it. Without
+        it, a program for several devices does without the kernel.
     """
-    if backend.implementation == "xla" and on_cpu is None:
+    if backend.implementation == "xla" and on_cpu is None and on_gpu is None:
         return definition(spec, *args)
     leaves, tree = jax.tree.flatten(autodiff.vary_together(args))
 
@@ -104,17 +115,35 @@ def run(
 
     jaxpr, results = jax.make_jaxpr(flat_definition, return_shape=True)(*leaves)
 
-    def cpu_form(library: native.Library | None, *leaves: jax.Array) -> list[jax.Array]:
-        form = on_cpu if library is None else functools.partial(kernel, library)
+    def faster_form(target: _Target, *leaves: jax.Array) -> list[jax.Array]:
+        form = on_gpu if target == "gpu" else on_cpu
+        if isinstance(target, native.Library) and kernel is not None:
+            form = functools.partial(kernel, target)
         if form is None:
             return core.jaxpr_as_fun(jaxpr)(*leaves)
-        outputs = jax.tree.leaves(form(spec, *jax.tree.unflatten(tree, map(_widen, leaves))))
-        return [
-            output.astype(aval.dtype) for output, aval in zip(outputs, jaxpr.out_avals, strict=True)
-        ]
+        inputs = leaves if target == "gpu" else list(map(_widen, leaves))
+        return _call_form(functools.partial(form, spec), tree, inputs, jaxpr.out_avals)
 
-    outputs = kernel_p.bind(*leaves, definition=jaxpr, cpu_form=cpu_form, backend=backend)
+    outputs = kernel_p.bind(
+        *leaves, definition=jaxpr, faster_form=faster_form, backend=backend, samples=samples
+    )
     return jax.tree.unflatten(jax.tree.structure(results), outputs)
+
+
+def _call_form(
+    form: Callable[..., Any], tree: Any, leaves: Sequence[jax.Array], types: Sequence[Any]
+) -> list[jax.Array]:
+    """Gives a faster form's results the definition's `types`, with their explicit mesh axes."""
+
+    def flat_form(*leaves: jax.Array) -> list[jax.Array]:
+        outputs = jax.tree.leaves(form(*jax.tree.unflatten(tree, leaves)))
+        return [output.astype(each.dtype) for output, each in zip(outputs, types, strict=True)]
+
+    mesh = sharding.explicit_mesh(map(jax.typeof, leaves))
+    if mesh is None:
+        return flat_form(*leaves)
+    layouts = [jax.NamedSharding(mesh, each.sharding.spec) for each in types]
+    return sharding.automatically(flat_form, mesh, layouts)(*leaves)
 
 
 def _widen(array: jax.Array) -> jax.Array:
@@ -137,41 +166,50 @@ def _jvp(primals: Any, tangents: Any, *, definition: Any, **_: Any) -> Any:
     return identity.jvp_skipping_zeros(core.jaxpr_as_fun(definition), primals, tangents)
 
 
-def _batch(args: Any, axes: Any, *, definition: Any, cpu_form: Any, backend: Backend) -> Any:
-    def mapped_form(library: native.Library | None, *args: jax.Array) -> list[jax.Array]:
-        return jax.vmap(functools.partial(cpu_form, library), tuple(axes))(*args)
+def _batch(
+    args: Any, axes: Any, *, definition: Any, faster_form: Any, backend: Backend, samples: Any
+) -> Any:
+    def mapped_form(target: _Target, *args: jax.Array) -> list[jax.Array]:
+        return jax.vmap(functools.partial(faster_form, target), tuple(axes))(*args)
 
     mapped = jax.make_jaxpr(jax.vmap(core.jaxpr_as_fun(definition), tuple(axes)))(*args)
-    outputs = kernel_p.bind(*args, definition=mapped, cpu_form=mapped_form, backend=backend)
+    if samples is not None:
+        samples *= mapped.out_avals[0].shape[0]
+    outputs = kernel_p.bind(
+        *args, definition=mapped, faster_form=mapped_form, backend=backend, samples=samples
+    )
     return outputs, [0] * len(outputs)
 
 
-def _lower_definition(ctx: Any, *args: Any, definition: Any, backend: Backend, **_: Any) -> Any:
+def _lower_for_gpu(ctx: Any, *args: Any, faster_form: Any, backend: Backend, **_: Any) -> Any:
     if backend.implementation == "native":
         raise _refusal(backend.op, "the kernels run on a CPU only")
-    return mlir.lower_fun(core.jaxpr_as_fun(definition))(ctx, *args)
+    return mlir.lower_fun(functools.partial(faster_form, "gpu"))(ctx, *args)
 
 
-def _lower_for_cpu(ctx: Any, *args: Any, cpu_form: Any, backend: Backend, **_: Any) -> Any:
-    library = None
-    by_default = backend.implementation is None and _suits_kernels(ctx.module_context)
-    if by_default or backend.implementation == "native":
+def _lower_for_cpu(
+    ctx: Any, *args: Any, faster_form: Any, backend: Backend, samples: Any, **_: Any
+) -> Any:
+    target: _Target = "cpu"
+    devices = _partitioned_devices(ctx.module_context.axis_context)
+    # An exported program must run without layerkit.
+    is_exported = ctx.module_context.lowering_parameters.for_export
+    suits = not is_exported and (devices == 1 or math.gcd(samples or 1, devices) > 1)
+    if backend.implementation == "native" or (backend.implementation is None and suits):
         try:
             library = native.load(backend.instruction_set)
+            target = dataclasses.replace(library, devices=devices if suits else 1)
         except native.UnavailableError as error:
             _warn_once(str(error))
-    return mlir.lower_fun(functools.partial(cpu_form, library))(ctx, *args)
+    return mlir.lower_fun(functools.partial(faster_form, target))(ctx, *args)
 
 
-def _suits_kernels(module: Any) -> bool:
-    """XLA cannot partition a native call, and an exported program must run without layerkit."""
-    if module.lowering_parameters.for_export:
-        return False
-    devices = module.axis_context
-    if isinstance(devices, mlir.SPMDAxisContext):
-        sizes = devices.mesh.shape
-        return all(size == 1 or name in devices.manual_axes for name, size in sizes.items())
-    return getattr(devices, "num_devices", 1) == 1
+def _partitioned_devices(axis_context: Any) -> int:
+    """Over how many devices XLA spreads a call. `shard_map` has dealt with its own axes."""
+    if isinstance(axis_context, mlir.SPMDAxisContext):
+        sizes, manual = axis_context.mesh.shape, axis_context.manual_axes
+        return math.prod(size for name, size in sizes.items() if name not in manual)
+    return getattr(axis_context, "num_devices", 1)
 
 
 @functools.cache
@@ -186,5 +224,5 @@ def _warn_once(reason: str) -> None:
 
 ad.primitive_jvps[kernel_p] = _jvp
 batching.primitive_batchers[kernel_p] = _batch
-mlir.register_lowering(kernel_p, _lower_definition)
+mlir.register_lowering(kernel_p, _lower_for_gpu)
 mlir.register_lowering(kernel_p, _lower_for_cpu, platform="cpu")

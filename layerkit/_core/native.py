@@ -9,6 +9,8 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
+from layerkit._core import partitioning
+
 _BEST_FIRST = ("avx512", "avx2", "baseline")
 
 
@@ -21,6 +23,8 @@ class Library:
     """The kernels as compiled for one instruction set, registered with XLA."""
 
     instruction_set: str
+    # Over how many devices XLA spreads the program that calls them.
+    devices: int = 1
 
     def call(
         self,
@@ -29,22 +33,32 @@ class Library:
         *inputs: jax.Array,
         options: Sequence[int] = (),
         sample_inputs: int = 0,
+        batch_axes: partitioning.BatchAxes | None = None,
     ) -> Sequence[jax.Array]:
         """Runs the kernel that C++ declares with `LAYERKIT_KERNEL(kernel)`.
 
         Under `vmap` the handler loops over the mapped axes. `sample_inputs` spares it that loop:
         it promises that axis 0 of so many leading inputs, and of every result, counts
         independent samples, so that mapping those inputs alone just makes a larger batch.
+
+        `batch_axes` lets each device run on its own samples. `sample_inputs` implies them.
         """
-        return jax.ffi.ffi_call(
-            f"layerkit_{self.instruction_set}", list(results), vmap_method="expand_dims"
-        )(
-            *inputs,
-            kernel=kernel,
-            options=np.asarray(options, np.int64),
-            first_result_rank=np.int64(len(results[0].shape)),
-            sample_inputs=np.int64(sample_inputs),
-        )
+        target = f"layerkit_{self.instruction_set}"
+        attributes = {
+            "kernel": kernel,
+            "options": np.asarray(options, np.int64),
+            "first_result_rank": np.int64(len(results[0].shape)),
+            "sample_inputs": np.int64(sample_inputs),
+        }
+        if batch_axes is None and sample_inputs:
+            shared = len(inputs) - sample_inputs
+            batch_axes = [0] * sample_inputs + [None] * shared, [0] * len(results)
+        if self.devices > 1 and batch_axes is not None:
+            return partitioning.call_in_parts(
+                target, results, inputs, attributes, batch_axes, self.devices
+            )
+        call = jax.ffi.ffi_call(target, list(results), vmap_method="expand_dims")
+        return call(*inputs, **attributes)
 
 
 @functools.cache
@@ -81,6 +95,7 @@ def load(instruction_set: str | None = None) -> Library:
         # Before the backend is up, registration is deferred, and a refusal takes the backend down.
         jax.devices("cpu")
         jax.ffi.register_ffi_target(f"layerkit_{instruction_set}", handler, platform="cpu")
+        jax.ffi.register_ffi_target_as_batch_partitionable(f"layerkit_{instruction_set}")
     except RuntimeError as error:
         raise UnavailableError(
             f"JAX {jax.__version__} refused the native kernels ({error}). Upgrade layerkit"

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from layerkit._core import dispatch
 from layerkit._core.autodiff import differentiable
-from layerkit.norm import definition, native
+from layerkit.norm import definition, native, xla_gpu
 from layerkit.norm.definition import NormSpec
 
 Array = jax.Array
@@ -22,7 +22,18 @@ Array = jax.Array
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _moments(spec: NormSpec, x: Array, mask: Array | None) -> tuple[Array, Array]:
     """dx = (dmean + 2·dvar·(x − mean)) / count, and zero where the mask hides."""
-    return dispatch.run(spec.backend, definition.moments, native.moments, spec, x, mask)
+    return _take_moments(spec, x, mask)
+
+
+def _take_moments(spec: NormSpec, x: Array, mask: Array | None) -> tuple[Array, Array]:
+    forms = definition.moments, native.moments
+    return dispatch.run(
+        spec.backend, *forms, spec, x, mask, on_gpu=xla_gpu.moments, samples=_samples(x)
+    )
+
+
+def _samples(x: Array) -> int:
+    return x.shape[0] if x.ndim else 1
 
 
 def _moments_forward(spec: NormSpec, x: Array, mask: Array | None) -> Any:
@@ -61,7 +72,7 @@ def _feature_gradients(
 ) -> tuple[Array, Array, Array, Array]:
     """`dmean`, `dvar`, `dscale` and `dbias` of `normalize`."""
     sums = definition.gradient_sums, native.gradient_sums
-    s, p = dispatch.run(spec.backend, *sums, spec, dy, x, mean, mask)
+    s, p = dispatch.run(spec.backend, *sums, spec, dy, x, mean, mask, samples=_samples(x))
     r = jax.lax.rsqrt(var + spec.epsilon)
     return -s * scale * r, -0.5 * p * scale * r**3, p * r, s
 
@@ -77,7 +88,7 @@ def _train(spec: NormSpec, x: Array, scale: Array, bias: Array) -> tuple[Array, 
     In a group norm (Wu and He 2018) the means also run over a group's channels, with each
     channel's scale inside them.
     """
-    mean, var = dispatch.run(spec.backend, definition.moments, native.moments, spec, x, None)
+    mean, var = _take_moments(spec, x, None)
     return definition.normalize(spec, x, mean, var, scale, bias, None), mean, var
 
 
@@ -92,7 +103,8 @@ def _train_backward(spec: NormSpec, saved: Any, cotangents: Any) -> tuple[Array,
     count = jnp.maximum(definition.count(spec, x, None), 1)
     slope, offset = 2 * spec.pooled(dvar + via_var) / count, spec.pooled(dmean + via_mean) / count
     terms = dy, x, mean, definition.gain(spec, var, scale), slope, offset
-    dx = dispatch.run(spec.backend, definition.input_gradient, native.input_gradient, spec, *terms)
+    forms = definition.input_gradient, native.input_gradient
+    dx = dispatch.run(spec.backend, *forms, spec, *terms, samples=_samples(x))
     return dx, dscale, dbias
 
 

@@ -40,7 +40,7 @@ def _rule(spec: Spec, *args: Any) -> tuple[Array, Any, Any]:
     `db = Σ da` and `dU = hᵀ da`; for the GRU's `U_n`, `hᵀ (r·da_n)` or `(r·h)ᵀ da_n`.
     """
     backend, cell = spec
-    return dispatch.run(backend, definition.run, native.run, cell, *args)
+    return dispatch.run(backend, definition.run, native.run, cell, *args, on_gpu=xla.run_on_gpu)
 
 
 def _forward(

@@ -1,4 +1,4 @@
-"""Both passes of the gradient rule in plain JAX. `gradient.py` has the formulas."""
+"""The layers and both passes of their rule in plain JAX. `gradient.py` has the formulas."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -30,6 +30,19 @@ class Saved(NamedTuple):
 
     start: Any
     gates: tuple[Array, ...]
+
+
+def run_on_gpu(
+    cell: Cell, params: Any, x: Array, state: Any, initial_state: Any, schedule: Schedule
+) -> tuple[Array, Any, Any]:
+    """`definition.run`, which projects each input in its step, and so stores no gates."""
+
+    def step(state: Any, x_t: Array) -> tuple[Any, Array]:
+        state, _ = cell.step(params, state, cell.project(params, x_t))
+        return state, hidden_of(state)
+
+    x, held = schedule.without_padding(x), hidden_of(state)
+    return scan_steps(step, x, state, initial_state, held, schedule, x.ndim - 2)
 
 
 def forward(

@@ -10,6 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
 
+from tests.core.hlo import collectives, kernel_calls
 from tests.core.ops import OPS, X, Y
 from tests.support import assert_close, normal
 
@@ -147,8 +148,11 @@ def test_batch_split_over_a_mesh(name, axis_type):
             jax.device_put(arg, NamedSharding(mesh, P("data") if arg.shape in (X, Y) else P()))
             for arg in (first, *rest)
         ]
-        assert "layerkit_" not in f.lower(tuple(split)).as_text()
-        assert_close(f(tuple(split)), expected)
+        program = f.lower(tuple(split)).compile()
+        assert_close(program(tuple(split)), expected)
+    hlo = program.as_text()
+    assert collectives(hlo) == {"all-reduce"}
+    assert kernel_calls(hlo) == kernel_calls(f.lower((first, *rest)).compile().as_text())
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])

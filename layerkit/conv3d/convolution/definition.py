@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from layerkit._core.arguments import accumulator_type
@@ -44,14 +43,18 @@ def conv(spec: ConvSpec, x: jax.Array, kernel: jax.Array, bias: jax.Array | None
 
 
 def transpose(spec: ConvSpec, y: jax.Array, kernel: jax.Array, bias: jax.Array | None) -> jax.Array:
+    # XLA finds cuDNN's backward-data kernel only if the reversal comes last, and the dimension
+    # numbers exchange the channels. Otherwise it convolves the zeros that the stride inserts.
+    if spec.groups > 1:
+        kernel = swap_channels(kernel, spec.groups).swapaxes(3, 4)
     x = lax.conv_general_dilated(
         y,
-        swap_channels(jnp.flip(kernel, (0, 1, 2)), spec.groups),
+        lax.rev(kernel, (0, 1, 2)),
         (1, 1, 1),
         [(axis.extent - 1 - axis.low, axis.extent - 1 - axis.reach) for axis in spec.geometry],
         lhs_dilation=spec.geometry.strides,
         rhs_dilation=spec.geometry.dilation,
-        dimension_numbers=_CHANNELS_LAST,
+        dimension_numbers=("NDHWC", "DHWOI", "NDHWC"),
         feature_group_count=spec.groups,
         precision=spec.precision,
     )

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 
 from layerkit._core import dispatch
 from layerkit._core.autodiff import differentiable
-from layerkit.conv3d.convolution import definition, native, xla_cpu
+from layerkit.conv3d.convolution import definition, native, xla_cpu, xla_gpu
 from layerkit.conv3d.convolution.definition import ConvSpec
 
 Array = jax.Array
@@ -27,9 +27,8 @@ Array = jax.Array
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _conv(spec: ConvSpec, x: Array, kernel: Array, bias: Array | None) -> Array:
     """y = conv(x, k) + b;  dx = transpose(dy, k),  dk = kernel_grad(x, dy),  db = Σ dy."""
-    return dispatch.run(
-        spec.backend, definition.conv, native.conv, spec, x, kernel, bias, on_cpu=xla_cpu.conv
-    )
+    forms, args = (definition.conv, native.conv), (x, kernel, bias)
+    return dispatch.run(spec.backend, *forms, spec, *args, on_cpu=xla_cpu.conv, samples=x.shape[0])
 
 
 def _conv_backward(spec: ConvSpec, inputs: Any, dy: Array) -> Any:
@@ -49,6 +48,8 @@ def _transpose(spec: ConvSpec, y: Array, kernel: Array, bias: Array | None) -> A
         kernel,
         bias,
         on_cpu=xla_cpu.transpose,
+        on_gpu=xla_gpu.transpose,
+        samples=y.shape[0],
     )
 
 
@@ -68,6 +69,8 @@ def _kernel_grad(spec: ConvSpec, x: Array, y: Array) -> Array:
         x,
         y,
         on_cpu=xla_cpu.kernel_grad,
+        on_gpu=xla_gpu.kernel_grad,
+        samples=x.shape[0],
     )
 
 
@@ -79,7 +82,8 @@ def _kernel_grad_backward(spec: ConvSpec, inputs: Any, dk: Array) -> Any:
 def _bias_grad(spec: ConvSpec, bias: Array | None, cotangent: Array) -> Array | None:
     if bias is None:
         return None
-    return dispatch.run(spec.backend, definition.bias_grad, native.bias_grad, spec, cotangent)
+    forms = definition.bias_grad, native.bias_grad
+    return dispatch.run(spec.backend, *forms, spec, cotangent, samples=cotangent.shape[0])
 
 
 def _bilinear_op(

@@ -1,5 +1,7 @@
 """The three convolutions as calls of the C++ kernels in `csrc/conv`."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -24,13 +26,14 @@ def transpose(
 
 def kernel_grad(library: Library, spec: ConvSpec, x: jax.Array, dy: jax.Array) -> jax.Array:
     shape = (*spec.geometry.window, x.shape[-1] // spec.groups, dy.shape[-1])
-    return _call(library, spec, "conv_kernel_grad", shape, x, dy)
+    return _call(library, spec, "conv_kernel_grad", shape, x, dy, batch_axes=([0, 0], [None]))
 
 
 def bias_grad(library: Library, spec: ConvSpec, dy: jax.Array) -> jax.Array:
     channels = dy.shape[-1]
     result = jax.ShapeDtypeStruct((channels,), jnp.float32)
-    return library.call("column_sums", [result], dy.reshape(-1, channels))[0]
+    rows = dy.reshape(-1, channels)
+    return library.call("column_sums", [result], rows, batch_axes=([0], [None]))[0]
 
 
 def _or_zeros(bias: jax.Array | None, shape: tuple[int, ...]) -> jax.Array:
@@ -43,12 +46,12 @@ def _call(
     name: str,
     shape: tuple[int, ...],
     *inputs: jax.Array,
-    sample_inputs: int = 0,
+    **batching: Any,
 ) -> jax.Array:
     return library.call(
         name,
         [jax.ShapeDtypeStruct(shape, jnp.float32)],
         *inputs,
         options=(*spec.geometry.options, spec.groups, spec.is_exact),
-        sample_inputs=sample_inputs,
+        **batching,
     )[0]

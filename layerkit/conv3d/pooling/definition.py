@@ -84,6 +84,29 @@ def avg_pool(spec: AvgPoolSpec, x: Array) -> Array:
     return (sums / window_counts(spec, sums.dtype)).astype(x.dtype)
 
 
+def spread_over_windows(spec: AvgPoolSpec, dy: Array) -> Array:
+    """The transpose of `avg_pool`."""
+    return _spread(spec, dy, [(1, 2, 3)])
+
+
+def spread_axis_by_axis(spec: AvgPoolSpec, dy: Array) -> Array:
+    """The same with fewer additions and more passes, which suits a CPU."""
+    return _spread(spec, dy, [(1,), (2,), (3,)])
+
+
+def _spread(spec: AvgPoolSpec, dy: Array, passes: list[tuple[int, ...]]) -> Array:
+    wide = accumulator_type(dy.dtype)
+    dx = dy.astype(wide) / window_counts(spec, wide)
+    for indices in passes:
+        pads, window = [(0, 0, 0)] * 5, [1] * 5
+        for index in indices:
+            axis = spec.geometry.axes[index - 1]
+            pads[index] = axis.window - 1 - axis.low, axis.window - 1 - axis.reach, axis.stride - 1
+            window[index] = axis.window
+        dx = lax.reduce_window(lax.pad(dx, jnp.zeros((), wide), pads), 0.0, lax.add, window)
+    return dx.astype(dy.dtype)
+
+
 def window_counts(spec: AvgPoolSpec, dtype: np.dtype) -> Array:
     """The divisor of each window's sum, as `(1, D', H', W', 1)`."""
     counts = jnp.ones((1,) * 5, dtype)
@@ -91,8 +114,8 @@ def window_counts(spec: AvgPoolSpec, dtype: np.dtype) -> Array:
         first, end = (
             (-axis.low, axis.size + axis.high) if spec.count_include_pad else (0, axis.size)
         )
-        starts = np.arange(axis.output_size) * axis.stride - axis.low
-        lengths = np.minimum(starts + axis.window, end) - np.maximum(starts, first)
+        begins = np.arange(axis.output_size) * axis.stride - axis.low
+        lengths = np.minimum(begins + axis.window, end) - np.maximum(begins, first)
         counts *= jnp.asarray(lengths, dtype).reshape(along(index, -1, 1))
     return counts
 
@@ -107,46 +130,47 @@ def _find_winners(geometry: Geometry, x: Array) -> Array:
     winners = jnp.zeros_like(x, jnp.int32)
     inner_taps = 1
     for index, axis in reversed(list(enumerate(geometry, 1))):
-        x, positions, winners = lax.reduce_window(
-            (x, jnp.zeros_like(winners) + _positions(x, index), winners),
-            (_least(x.dtype), np.int32(np.iinfo(np.int32).max), np.int32(0)),
-            _first_maximum,
+        x, found, winners = lax.reduce_window(
+            (x, jnp.zeros_like(winners) + positions(x, index), winners),
+            (least(x.dtype), np.int32(np.iinfo(np.int32).max), np.int32(0)),
+            first_maximum,
             along(index, axis.window, 1),
             along(index, axis.stride, 1),
             along(index, (axis.low, max(axis.reach, 0)), (0, 0)),
             window_dilation=along(index, axis.dilation, 1),
         )
-        winners += (positions - _starts(x, index, axis)) // axis.dilation * inner_taps
+        winners += (found - starts(x, index, axis)) // axis.dilation * inner_taps
         inner_taps *= axis.window
     return winners
 
 
-def _first_maximum(a: tuple[Array, ...], b: tuple[Array, ...]) -> tuple[Array, ...]:
-    (value, position, _), (other, other_position, _) = a, b
+def first_maximum(a: tuple[Array, ...], b: tuple[Array, ...]) -> tuple[Array, ...]:
+    """Chooses between two tuples that start with a value and its position."""
+    (value, position, *_), (other, other_position, *_) = a, b
     is_nan, other_is_nan = value != value, other != other
     tied = (value == other) | (is_nan & other_is_nan)
     wins = jnp.where(tied, position < other_position, is_nan | (value > other))
     return tuple(jnp.where(wins, first, second) for first, second in zip(a, b, strict=True))
 
 
-def _least(dtype: np.dtype) -> np.ndarray:
+def least(dtype: np.dtype) -> np.ndarray:
     if jnp.issubdtype(dtype, jnp.floating):
         return np.array(-np.inf, dtype)
     return np.array(False if dtype.kind == "b" else jnp.iinfo(dtype).min, dtype)
 
 
-def _positions(like: Array, index: int) -> Array:
+def positions(like: Array, index: int) -> Array:
     return lax.broadcasted_iota(jnp.int32, like.shape, index)
 
 
-def _starts(like: Array, index: int, axis: Axis) -> Array:
-    return _positions(like, index) * axis.stride - axis.low
+def starts(like: Array, index: int, axis: Axis) -> Array:
+    return positions(like, index) * axis.stride - axis.low
 
 
 def _subscripts(geometry: Geometry, winners: Array) -> tuple[Array, ...]:
     taps = jnp.unravel_index(winners, geometry.window)
     voxel = (
-        _starts(winners, index, axis) + tap.astype(jnp.int32) * axis.dilation
+        starts(winners, index, axis) + tap.astype(jnp.int32) * axis.dilation
         for index, (axis, tap) in enumerate(zip(geometry, taps, strict=True), 1)
     )
-    return _positions(winners, 0), *voxel, _positions(winners, 4)
+    return positions(winners, 0), *voxel, positions(winners, 4)

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from layerkit._core import dispatch
-from layerkit._core.arguments import accumulator_type
 from layerkit._core.autodiff import differentiable
-from layerkit.conv3d.pooling import definition, native
-from layerkit.conv3d.pooling.definition import AvgPoolSpec, MaxPoolSpec, along
+from layerkit._core.dispatch import Backend
+from layerkit.conv3d.pooling import definition, native, xla_gpu
+from layerkit.conv3d.pooling.definition import AvgPoolSpec, MaxPoolSpec
 
 Array = jax.Array
 
@@ -19,7 +19,8 @@ Array = jax.Array
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _max_pool(spec: MaxPoolSpec, x: Array) -> tuple[Array, Array]:
     """y[o] = x[winner(o)];  dx[v] = Σ dy[o], over the windows o that the voxel v won."""
-    return dispatch.run(spec.backend, definition.max_pool, native.max_pool, spec, x)
+    forms = definition.max_pool, native.max_pool
+    return dispatch.run(spec.backend, *forms, spec, x, on_gpu=xla_gpu.max_pool, samples=x.shape[0])
 
 
 def _max_pool_forward(spec: MaxPoolSpec, x: Array) -> Any:
@@ -30,7 +31,7 @@ def _max_pool_forward(spec: MaxPoolSpec, x: Array) -> Any:
 def _max_pool_backward(spec: MaxPoolSpec, winners: Array, cotangents: Any) -> tuple[Array]:
     dy, _ = cotangents
     implementations = definition.add_at_winners, native.add_at_winners
-    return (dispatch.run(spec.backend, *implementations, spec, dy, winners),)
+    return (dispatch.run(spec.backend, *implementations, spec, dy, winners, samples=dy.shape[0]),)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -56,13 +57,8 @@ def _avg_pool(spec: AvgPoolSpec, x: Array) -> Array:
 
 
 def _avg_pool_backward(spec: AvgPoolSpec, _: None, dy: Array) -> tuple[Array]:
-    wide = accumulator_type(dy.dtype)
-    dx = dy.astype(wide) / definition.window_counts(spec, wide)
-    for index, axis in enumerate(spec.geometry, 1):
-        pads = (axis.window - 1 - axis.low, axis.window - 1 - axis.reach, axis.stride - 1)
-        spaced = lax.pad(dx, jnp.zeros((), dx.dtype), along(index, pads, (0, 0, 0)))
-        dx = lax.reduce_window(spaced, 0.0, lax.add, along(index, axis.window, 1))
-    return (dx.astype(dy.dtype),)
+    spread, on_cpu = definition.spread_over_windows, definition.spread_axis_by_axis
+    return (dispatch.run(Backend("avg_pool3d", "xla"), spread, None, spec, dy, on_cpu=on_cpu),)
 
 
 max_pool = differentiable(_max_pool, definition.max_pool)
