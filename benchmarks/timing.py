@@ -63,14 +63,27 @@ def measure(row: Row, *, without: tuple[str, ...] = ()) -> Timing:
             np.testing.assert_allclose(theirs, mine, 0, limit, err_msg=f"{row.name}: {name}")
     del expected
 
-    our_time, times = np.inf, dict.fromkeys(peers, np.inf)
-    for _ in range(ROUNDS):
-        our_time = min(our_time, _turn(ours))
-        limit = HOPELESS * min(times.values(), default=0)
+    our_times, times = take_turns({"ours": ours}, peers)
+    return Timing(our_times["ours"], times)
+
+
+def take_turns(
+    ours: Mapping[str, Contender],
+    peers: Mapping[str, Contender],
+    *,
+    rounds: int = ROUNDS,
+    hopeless: float = HOPELESS,
+) -> tuple[dict[str, float], dict[str, float]]:
+    """The least seconds of each of ours, which take every turn, and of each peer."""
+    our_times, times = dict.fromkeys(ours, np.inf), dict.fromkeys(peers, np.inf)
+    for _ in range(rounds):
+        for name, contender in ours.items():
+            our_times[name] = min(our_times[name], _turn(contender))
+        limit = hopeless * min(times.values(), default=0)
         for name, peer in peers.items():
             if times[name] <= limit:
                 times[name] = min(times[name], _turn(peer))
-    return Timing(our_time, times)
+    return our_times, times
 
 
 def _turn(contender: Contender) -> float:

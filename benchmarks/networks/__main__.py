@@ -1,0 +1,3 @@
+from benchmarks.networks import main
+
+main()
