@@ -16,8 +16,6 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from layerkit._core import versions
-
 Model = Callable[..., Any]
 
 
@@ -37,9 +35,9 @@ class Captured(NamedTuple):
 
 
 def capture(model: Model, args: tuple[Any, ...]) -> Captured:
-    modules: dict[str, Any] = {}
     parts = {"model": model} | {f"args/{index}": arg for index, arg in enumerate(args)}
-    opened = _open_all(parts, modules, set())
+    finder = Finder()
+    opened, modules = finder.open_all(parts), finder.modules
     splits = [_split(module) for module in modules.values()]
     entries, structure = jax.tree.flatten_with_path([state for state, _ in splits])
     traced = [index for index, (_, leaf) in enumerate(entries) if _is_array(leaf)]
@@ -68,32 +66,6 @@ def capture(model: Model, args: tuple[Any, ...]) -> Captured:
     return Captured([entries[i][1] for i in traced], [path(entries[i][0]) for i in traced], step)
 
 
-def call_stateless(captured: Captured, arrays: Sequence[Any], x: Any, complaint: str) -> Any:
-    """As `captured.call`, but raises `complaint` if the model changes one of its arrays."""
-    step = jax.jit(captured.step)
-    jaxpr, _ = versions.open_jaxpr(step.trace(arrays, x).jaxpr)
-    if None in _origins(jaxpr)[len(jaxpr.outvars) - len(arrays) :]:
-        raise ValueError(complaint)
-    return step(arrays, x)[0]
-
-
-def _origins(jaxpr: Any) -> list[int | None]:
-    """For each output, the input that it merely hands on, if there is one.
-
-    NNX's transformations pass all of a module's arrays through a call, changed or not.
-    """
-    origins: dict[int, int | None] = {id(variable): i for i, variable in enumerate(jaxpr.invars)}
-    for equation in jaxpr.eqns:
-        operands = [origins.get(id(atom)) for atom in equation.invars]
-        if equation.primitive.name in ("transpose", "reshard", "pvary"):
-            origins[id(equation.outvars[0])] = operands[0]
-        elif equation.primitive.name in ("jit", "remat2", "checkpoint", "scan", "shard_map"):
-            inner = _origins(versions.open_jaxpr(equation.params["jaxpr"])[0])
-            for variable, index in zip(equation.outvars, inner, strict=True):
-                origins[id(variable)] = None if index is None else operands[index]
-    return [origins.get(id(atom)) for atom in jaxpr.outvars]
-
-
 def _split(module: Any) -> tuple[Any, Callable[[Any], Any]]:
     """A pytree of its arrays, and the way back. An NNX module may be a graph with cycles."""
     if isinstance(module, nnx.Module):
@@ -105,75 +77,106 @@ def _split(module: Any) -> tuple[Any, Callable[[Any], Any]]:
 Rebuild = Callable[[dict[str, Any]], Any]
 
 
-def _open(target: Any, name: str, modules: dict[str, Any], seen: set[int]) -> Rebuild | None:
-    """Adds the modules inside `target` to `modules`. The result puts copies in their place."""
-    if isinstance(target, types.MethodType) and _holds_arrays(target.__self__):
-        owner = _register(target.__self__, name, modules)
-        return lambda copies: types.MethodType(target.__func__, copies[owner])
-    if callable(target) and _holds_arrays(target):
-        return operator.itemgetter(_register(target, name, modules))
-    if type(target) is functools.partial:
-        return _open_partial(target, name, modules, seen)
-    if isinstance(target, types.FunctionType) and id(target) not in seen:
-        seen.add(id(target))
-        return _open_function(target, modules, seen)
-    return None
+class Finder:
+    """Collects in `modules` the models that a callable refers to.
+
+    With `nnx_only`, those are all NNX objects, optimizers included, and nothing else.
+    """
+
+    def __init__(self, *, nnx_only: bool = False) -> None:
+        self.modules: dict[str, Any] = {}
+        self._nnx_only = nnx_only
+        self._is_module = is_nnx if nnx_only else _holds_arrays
+        self._seen: set[int] = set()
+
+    def open(self, target: Any, name: str) -> Rebuild | None:
+        """Finds the modules inside `target`. The result puts copies in their place."""
+        if isinstance(target, types.MethodType) and self._is_module(target.__self__):
+            owner = self._register(target.__self__, name)
+            return lambda copies: types.MethodType(target.__func__, copies[owner])
+        if (self._nnx_only or callable(target)) and self._is_module(target):
+            return operator.itemgetter(self._register(target, name))
+        if type(target) is functools.partial:
+            return self._open_partial(target, name)
+        if isinstance(target, types.FunctionType) and id(target) not in self._seen:
+            self._seen.add(id(target))
+            return self._open_function(target)
+        return None
+
+    def open_all(self, targets: Mapping[str, Any]) -> dict[str, Rebuild]:
+        opened = {name: self.open(target, name) for name, target in targets.items()}
+        return {name: rebuild for name, rebuild in opened.items() if rebuild}
+
+    def _register(self, module: Any, name: str) -> str:
+        known = (key for key, other in self.modules.items() if other is module)
+        key = next(known, name if name not in self.modules else f"{name}_{len(self.modules)}")
+        self.modules[key] = module
+        return key
+
+    def _open_partial(self, partial: functools.partial[Any], name: str) -> Rebuild | None:
+        leading = {name: partial.func} | {f"args/{i}": arg for i, arg in enumerate(partial.args)}
+        parts, keywords = self.open_all(leading), self.open_all(partial.keywords)
+
+        def rebuild(copies: dict[str, Any]) -> Model:
+            function, *args = (leading | _rebuilt(parts, copies)).values()
+            named = partial.keywords | _rebuilt(keywords, copies)
+            return functools.partial(function, *args, **named)
+
+        return rebuild if parts or keywords else None
+
+    def _open_function(self, function: Any) -> Rebuild | None:
+        """Opens `jax.vmap(model)`, and `lambda x: model(x)[0]` for a local or a global `model`."""
+        code, scope = function.__code__, function.__globals__
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        local = self.open_all(
+            {n: cell.cell_contents for n, cell in cells.items() if _is_bound(cell)}
+        )
+        named = {name: scope.get(name) for name in _global_names(code, "LOAD_GLOBAL")}
+        module_level = self.open_all(
+            {n: v for n, v in named.items() if not _is_foreign_function(v, scope)}
+        )
+
+        def rebuild(copies: dict[str, Any]) -> Model:
+            replaced = {n: types.CellType(part) for n, part in _rebuilt(local, copies).items()}
+            closure = tuple((cells | replaced).values())
+
+            def in_scope(scope: dict[str, Any]) -> Model:
+                name, defaults = function.__name__, function.__defaults__
+                copy = types.FunctionType(code, scope, name, defaults, closure)
+                copy.__kwdefaults__ = function.__kwdefaults__
+                return copy
+
+            if not module_level:
+                return in_scope(scope)
+
+            @functools.wraps(function, updated=())
+            def call(*args: Any, **kwargs: Any) -> Any:
+                own = _Overlay(scope, _rebuilt(module_level, copies))
+                try:
+                    return in_scope(own)(*args, **kwargs)
+                finally:
+                    written = set(_global_names(code, "STORE_GLOBAL")) - set(module_level)
+                    scope.update({name: own[name] for name in written if name in own})
+
+            return call
+
+        return rebuild if local or module_level else None
 
 
-def _register(module: Any, name: str, modules: dict[str, Any]) -> str:
-    known = (key for key, other in modules.items() if other is module)
-    key = next(known, name if name not in modules else f"{name}_{len(modules)}")
-    modules[key] = module
-    return key
+class _Overlay(dict[str, Any]):
+    """Globals in which some names stand for copies. The others are read from the real ones."""
 
+    def __init__(self, scope: dict[str, Any], copies: dict[str, Any]) -> None:
+        # Python itself reads the special names without asking `__missing__`.
+        super().__init__({k: v for k, v in scope.items() if k.startswith("__")} | copies)
+        self._scope = scope
 
-def _open_all(
-    targets: Mapping[str, Any], modules: dict[str, Any], seen: set[int]
-) -> dict[str, Rebuild]:
-    opened = {name: _open(target, name, modules, seen) for name, target in targets.items()}
-    return {name: rebuild for name, rebuild in opened.items() if rebuild}
+    def __missing__(self, name: str) -> Any:
+        return self._scope[name]
 
 
 def _rebuilt(parts: Mapping[str, Rebuild], copies: dict[str, Any]) -> dict[str, Any]:
     return {name: rebuild(copies) for name, rebuild in parts.items()}
-
-
-def _open_partial(
-    partial: functools.partial[Any], name: str, modules: dict[str, Any], seen: set[int]
-) -> Rebuild | None:
-    leading = {name: partial.func} | {f"args/{i}": arg for i, arg in enumerate(partial.args)}
-    parts, keywords = (_open_all(group, modules, seen) for group in (leading, partial.keywords))
-
-    def rebuild(copies: dict[str, Any]) -> Model:
-        function, *args = (leading | _rebuilt(parts, copies)).values()
-        return functools.partial(function, *args, **partial.keywords | _rebuilt(keywords, copies))
-
-    return rebuild if parts or keywords else None
-
-
-def _open_function(function: Any, modules: dict[str, Any], seen: set[int]) -> Rebuild | None:
-    """Opens `jax.vmap(model)`, and `lambda x: model(x)[0]` for a local or a global `model`."""
-    code, scope = function.__code__, function.__globals__
-    cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-    enclosed = {name: cell.cell_contents for name, cell in cells.items() if _is_bound(cell)}
-    local = _open_all(enclosed, modules, seen)
-    named = {name: scope.get(name) for name in _global_names(code)}
-    named = {name: v for name, v in named.items() if not _is_foreign_function(v, scope)}
-    module_level = _open_all(named, modules, seen)
-
-    def rebuild(copies: dict[str, Any]) -> Model:
-        replaced = {name: types.CellType(part) for name, part in _rebuilt(local, copies).items()}
-        copy = types.FunctionType(
-            code,
-            scope | _rebuilt(module_level, copies) if module_level else scope,
-            function.__name__,
-            function.__defaults__,
-            tuple((cells | replaced).values()),
-        )
-        copy.__kwdefaults__ = function.__kwdefaults__
-        return copy
-
-    return rebuild if local or module_level else None
 
 
 def _is_foreign_function(target: Any, scope: dict[str, Any]) -> bool:
@@ -183,10 +186,15 @@ def _is_foreign_function(target: Any, scope: dict[str, Any]) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _global_names(code: types.CodeType) -> tuple[str, ...]:
-    own = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
-    nested = [_global_names(c) for c in code.co_consts if isinstance(c, types.CodeType)]
+def _global_names(code: types.CodeType, access: str) -> tuple[str, ...]:
+    own = [step.argval for step in dis.get_instructions(code) if step.opname == access]
+    nested = [_global_names(c, access) for c in code.co_consts if isinstance(c, types.CodeType)]
     return tuple(dict.fromkeys(itertools.chain(own, *nested)))
+
+
+def is_nnx(target: Any) -> bool:
+    """Whether it is a module, an optimizer, a set of random streams or a variable of NNX."""
+    return isinstance(target, nnx.Pytree | nnx.Variable)
 
 
 def _holds_arrays(target: Any) -> bool:

@@ -33,3 +33,9 @@ def jit_has_options(params: Mapping[str, Any]) -> bool:
         or any(layout is not None for layout in (*params["in_layouts"], *params["out_layouts"]))
         or bool(params["compiler_options_kvs"])
     )
+
+
+def shard_map_options(params: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of `jax.shard_map` that give an equation's parameters."""
+    options = {key: params[key] for key in ("mesh", "in_specs", "out_specs", "check_vma")}
+    return options | {"axis_names": params["newly_manual_axes"]}

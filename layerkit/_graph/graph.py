@@ -1,12 +1,15 @@
 """A function as one flat list of equations, in which each value knows its producer."""
 
+import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import source_info_util
 
 from layerkit._core import versions
 
@@ -84,9 +87,23 @@ class Node:
             node.add_output(output.aval)
         return node
 
+    @contextlib.contextmanager
+    def context(self) -> Iterator[None]:
+        """Gives new equations this one's mesh, name scopes and line of source."""
+        names = source_info_util.current_name_stack()
+        inlined = itertools.takewhile(lambda call: call.primitive.name == "jit", self.equations[1:])
+        for equation in reversed([self.equations[0], *inlined]):
+            names += equation.source_info.name_stack
+        own = self.equations[0]
+        with (
+            source_info_util.user_context(own.source_info.traceback, name_stack=names),
+            own.ctx.manager,
+        ):
+            yield
+
     def bind(self, arrays: Sequence[Any], **changes: Any) -> list[jax.Array]:
         params = self.primitive.get_bind_params(self.params | changes)
-        # The equation's context holds the mesh that it was traced on, which a caller may have replaced.
+        # The equation's context holds the mesh it was traced on, which a caller may have replaced.
         mesh = jax.sharding.get_abstract_mesh()
         with self.equations[0].ctx.manager, jax.sharding.use_abstract_mesh(mesh):
             result = self.primitive.bind(*arrays, **params)
@@ -141,6 +158,21 @@ class Graph:
                 pairs = zip(node.inputs[::-1], body.inputs[::-1], strict=False)
                 found |= inner | {outer for outer, value in pairs if value in inner}
         return found
+
+    def origins(self) -> list[int | None]:
+        """For each output, the input that it merely hands on, if there is one.
+
+        NNX's transformations pass all of a module's arrays through a call, changed or not.
+        """
+        origins: dict[Value, int | None] = {value: i for i, value in enumerate(self.inputs)}
+        for node in self.nodes:
+            operands = [origins.get(value) for value in node.inputs]
+            if node.name in ("transpose", "reshard", "pvary"):
+                origins[node.output] = operands[0]
+            elif node.bodies and node.name not in ("cond", "while"):
+                for value, index in zip(node.outputs, node.bodies[0].origins(), strict=True):
+                    origins[value] = None if index is None else operands[index]
+        return [origins.get(value) for value in self.outputs]
 
     def sole_consumers(self) -> dict[Value, Node]:
         """The equation that reads a value, for each value that is read just once."""

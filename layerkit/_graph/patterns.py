@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from layerkit._graph import curves, operations
+from layerkit._graph import numbers, operations
 from layerkit._graph.graph import Node, Value
 from layerkit._graph.operations import COPIES
 
@@ -153,4 +153,4 @@ def _exponent(node: Node) -> float | None:
     exponent = node.inputs[1]
     while step := exponent.made_by(*VIEWS):
         exponent = step.inputs[0]
-    return curves.literal(exponent)
+    return numbers.literal(exponent)

@@ -1,6 +1,6 @@
 """Runs a `reduce_window` over one to three axes as one of layerkit's pools."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -23,7 +23,7 @@ def obstacle(node: Node) -> str | None:
         return f"it pools {len(pooled_axes(params))} axes"
     if max((1, *params.get("base_dilation", ()), *params.get("window_dilation", ()))) > 1:
         return "it is dilated"
-    pads = zip(params["padding"], params["window_dimensions"], strict=True)
+    pads = zip(_padding(params, node.inputs[-1].shape), params["window_dimensions"], strict=True)
     if not all(0 <= pad < window for pair, window in pads for pad in pair):
         return "its padding is negative, or holds a whole window"
     return None if all(all(value.shape) for value in values) else "it is empty"
@@ -31,7 +31,7 @@ def obstacle(node: Node) -> str | None:
 
 def pool(function: Callable[..., jax.Array], params: Mapping[str, Any], x: jax.Array) -> jax.Array:
     """Applies `max_pool3d` or `avg_pool3d` with the window of an equation."""
-    axes = pooled_axes(params)
+    axes, padding = pooled_axes(params), _padding(params, x.shape)
     missing = 3 - len(axes)
     # The last axis serves as the channels, unless it is pooled itself.
     channels_last = axes[-1] < x.ndim - 1
@@ -42,7 +42,16 @@ def pool(function: Callable[..., jax.Array], params: Mapping[str, Any], x: jax.A
         jnp.expand_dims(jnp.moveaxis(x, axes, places), dummies),
         [1] * missing + [params["window_dimensions"][axis] for axis in axes],
         strides=[1] * missing + [params["window_strides"][axis] for axis in axes],
-        padding=[(0, 0)] * missing + [params["padding"][axis] for axis in axes],
+        padding=[(0, 0)] * missing + [padding[axis] for axis in axes],
     )
     y = jnp.moveaxis(jnp.squeeze(y, tuple(dummies)), places, axes)
     return y if channels_last else y[..., 0]
+
+
+def _padding(params: Mapping[str, Any], shape: Sequence[int]) -> list[tuple[int, int]]:
+    """The padding without what no window reaches, such as Equinox adds for `use_ceil`."""
+    settings = zip(shape, *(params[key] for key in _GEOMETRY), strict=True)
+    return [
+        (low, high if high < window else max(high - (low + size + high - window) % stride, 0))
+        for size, window, stride, (low, high) in settings
+    ]

@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from layerkit._core.tables import table
+
 # A sound explanation's absolute sum grows too, where large contributions cancel. In the networks
 # of `benchmarks/faithfulness.py` and of the tests, it grows far less than this.
 _MOST_GROWTH = 1000
@@ -75,10 +77,10 @@ class Explanation:
         absorbed = _shown(_sum([layer.absorbed for layer in self.layers]))
         first = ("(input)", "", "", *_sums(self.relevance), "")
         last = ("(start)", "", "", *_sums(self.start), absorbed)
-        table = _table([first, *_rows(self.layers), last])
+        text = _table([first, *_rows(self.layers), last])
         if _sum(self) is None:
-            return table
-        return "\n".join([table, *_missing_targets(self.no_target), *_blow_up(self)])
+            return text
+        return "\n".join([text, *_missing_targets(self.no_target), *_blow_up(self)])
 
 
 def _missing_targets(no_target: jax.Array | None) -> list[str]:
@@ -152,12 +154,5 @@ def _shown(total: float | None) -> str:
 
 
 def _table(rows: Sequence[tuple[str, ...]]) -> str:
-    lines = [("layer", "kind", "rule", "relevance", "absolute", "absorbed"), *rows]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join(
-        "  ".join(
-            f"{cell:{side}{width}}"
-            for cell, side, width in zip(line, "<<<>>>", widths, strict=True)
-        ).rstrip()
-        for line in lines
-    )
+    header = "layer", "kind", "rule", "relevance", "absolute", "absorbed"
+    return table([header, *rows], "<<<>>>")

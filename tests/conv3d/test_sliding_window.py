@@ -13,8 +13,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import layerkit
+from layerkit._patches import blending
 from layerkit.conv3d import sliding_window
-from layerkit.conv3d.patches import blending
 from tests.conv3d.oracles import triples
 from tests.support import assert_close, normal, torch
 

@@ -11,10 +11,10 @@ from jax.typing import ArrayLike
 
 from layerkit._core import arguments
 from layerkit._core.arguments import Size
-from layerkit.conv3d.patches import blending as blend
-from layerkit.conv3d.patches import models, planning
-from layerkit.conv3d.patches.models import Model, Streams
-from layerkit.conv3d.patches.planning import Batch, Tiling
+from layerkit._patches import blending as blend
+from layerkit._patches import models, planning
+from layerkit._patches.models import Model, Streams
+from layerkit._patches.planning import Batch, Tiling
 
 _OP = "sliding_window"
 

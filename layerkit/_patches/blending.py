@@ -13,7 +13,7 @@ from jax import lax
 from layerkit._core import arguments
 from layerkit._core.autodiff import vary_together
 from layerkit._core.sharding import partitioned
-from layerkit.conv3d.patches.planning import Batch, Weights, margin
+from layerkit._patches.planning import Batch, Weights, margin
 
 Array = jax.Array
 Shape = tuple[int, ...]

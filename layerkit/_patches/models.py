@@ -8,7 +8,8 @@ import jax
 import numpy as np
 from flax import errors, nnx
 
-from layerkit._core.capture import _open_all, call_stateless, capture
+from layerkit._core.capture import Captured, Finder, capture
+from layerkit._graph.tracing import Walker
 
 _IN_TRAINING = (
     "sliding_window: the model changes its own state, as batch norm does in training mode. "
@@ -45,9 +46,11 @@ def set_streams(model: Model, streams: Streams) -> None:
 
 
 def _stream_variables(model: Model) -> list[nnx.RngState]:
-    modules: dict[str, Any] = {}
-    _open_all({"model": model}, modules, set())
-    nodes = (node for module in modules.values() for _, node in nnx.iter_graph(module, graph=True))
+    finder = Finder()
+    finder.open(model, "model")
+    nodes = (
+        node for module in finder.modules.values() for _, node in nnx.iter_graph(module, graph=True)
+    )
     return [node for node in nodes if isinstance(node, nnx.RngState)]
 
 
@@ -84,9 +87,7 @@ def _compiled(model: Model) -> Step:
     if all(array is None for array in arrays):
         # It runs on copies: under `jit`, an NNX transformation would empty the user's own module.
         captured = capture(_step_of(model), ())
-        call = jax.jit(
-            lambda arrays, inputs: call_stateless(captured, arrays, inputs, _IN_TRAINING)
-        )
+        call = jax.jit(functools.partial(_call_stateless, captured))
         return functools.partial(call, captured.arrays)
     settings = tuple(leaf if a is None else None for leaf, a in zip(leaves, arrays, strict=True))
     return functools.partial(_call_module, tree, settings, arrays)
@@ -96,4 +97,13 @@ def _compiled(model: Model) -> Step:
 def _call_module(tree: Any, settings: Any, arrays: Any, inputs: Any) -> Any:
     leaves = [s if array is None else array for s, array in zip(settings, arrays, strict=True)]
     captured = capture(_step_of(jax.tree.unflatten(tree, leaves)), ())
-    return call_stateless(captured, captured.arrays, inputs, _IN_TRAINING)
+    return _call_stateless(captured, captured.arrays, inputs)
+
+
+def _call_stateless(captured: Captured, arrays: Any, inputs: Any) -> Any:
+    """As `captured.call`, but raises if the model changes one of its arrays."""
+    step = jax.jit(captured.step)
+    origins = Walker("meaning").graph(step.trace(arrays, inputs).jaxpr).origins()
+    if None in origins[len(origins) - len(arrays) :]:
+        raise ValueError(_IN_TRAINING)
+    return step(arrays, inputs)[0]

@@ -1,0 +1,80 @@
+"""Says what `accelerate` replaces in a function, what it leaves, and why."""
+
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+from layerkit._core.tables import table
+from layerkit._graph import sources
+from layerkit._graph.graph import Node
+from layerkit._graph.tracing import Walker
+from layerkit.acceleration import execution, state
+from layerkit.acceleration.replacement import Replacement
+from layerkit.acceleration.rewriting import Rewriter
+from layerkit.acceleration.views import as_array
+
+
+class Row(NamedTuple):
+    layer: str
+    input: str
+    place: str
+    replaced: bool
+    reason: str
+
+
+class Report(tuple[Row, ...]):
+    """A row for each layer, in the order in which they run."""
+
+    def __str__(self) -> str:
+        rows = [(*row[:3], "replaced" if row.replaced else f"left: {row.reason}") for row in self]
+        count = sum(row.replaced for row in self)
+        total = f"{count} replaced, {len(self) - count} left. All else runs as it did."
+        return "\n".join([table([("layer", "input", "place", "outcome"), *rows], "<<<<"), total])
+
+    __repr__ = __str__
+
+
+def report(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """What `accelerate(function)` does to this call on a CPU. Nothing is run or changed.
+
+    Returns:
+      A tuple that prints as a table. Each row has the fields `layer`, `input`, `place`, `replaced`
+      and `reason`.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> from flax import nnx
+      >>> rows = report(nnx.Conv(1, 8, (3, 3), rngs=nnx.Rngs(0)), jnp.ones((2, 16, 16, 1)))
+      >>> [(row.layer, row.input, row.replaced) for row in rows]
+      [('convolution', 'float32[2,16,16,1]', True)]
+    """
+    if not callable(function):
+        raise TypeError(
+            f"report: function must be callable, got {type(function).__name__}. "
+            "Pass the function first, and then its arguments."
+        )
+    with state.traced(function, args, kwargs) as call:
+        graph = Walker("meaning", accelerated="original").graph(call.jaxpr)
+    if execution.has_symbolic_shapes(graph):
+        return Report([Row("all", "", "", False, "its shapes are symbolic")])
+    rows: dict[Node, Row] = {}
+
+    def note(layer: Replacement, reason: str | None) -> None:
+        if layer.kind:
+            x = (layer.inputs or layer.subject.inputs)[0]
+            described = f"{x.dtype}[{','.join(map(str, x.shape))}]"
+            rows[layer.last] = Row(
+                layer.kind, described, _place(layer.subject), not reason, reason or ""
+            )
+
+    jax.make_jaxpr(lambda *a: list(map(as_array, Rewriter(note).run(graph, a))))(*call.arrays)
+    return Report(rows.values())
+
+
+def _place(node: Node) -> str:
+    line = sources.line(node)
+    return "/".join(sources.scopes(node)) or (
+        f"{os.path.basename(line[0])}:{line[1]}" if line else ""
+    )
