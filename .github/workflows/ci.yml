@@ -26,6 +26,20 @@ jobs:
           python-version: ${{ matrix.python }}
       - run: .ci/run
 
+  # A second compiler for the kernels, with warnings as errors, and XLA as users run it.
+  clang:
+    runs-on: ubuntu-24.04
+    env:
+      CXX: clang++
+      SKBUILD_CMAKE_DEFINE: CMAKE_COMPILE_WARNING_AS_ERROR=ON
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: make test ARGS=--optimized=all
+
   wheel:
     strategy:
       matrix:
