@@ -6,22 +6,16 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from layerkit._core import native
+from tests import optimization
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", 2)
-# Nearly all of the suite's time is compilation.
-jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_traceback_in_locations_limit", 0)
 # PyTorch's idle threads would spin on the cores of the other test processes.
 os.environ["OMP_NUM_THREADS"] = "1"
 # For pytest's workers, which start later: the compiler spends an eighth of its time in malloc.
 os.environ["GLIBC_TUNABLES"] = "glibc.malloc.tcache_count=4096:glibc.malloc.hugetlb=1"
 gc.set_threshold(100_000, 20, 100)
-if jax.__version_info__[:2] == (0, 10):
-    # The older code generator is a quarter quicker. Later versions abort on this flag.
-    os.environ["XLA_FLAGS"] = (
-        f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false"
-    )
 
 settings.register_profile(
     "seeded",
@@ -32,6 +26,20 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--optimized",
+        choices=["some", "all", "none"],
+        default="some",
+        help="which tests run with XLA's optimisations on",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "optimized: runs with XLA's optimisations on")
+    config.pluginmanager.register(optimization.Switch(config.getoption("optimized")))
 
 
 def _select(name, monkeypatch):
