@@ -14,7 +14,9 @@ from hypothesis import strategies as st
 
 import layerkit
 from layerkit._patches import blending
+from layerkit.acceleration import accelerate
 from layerkit.conv3d import sliding_window
+from layerkit.interop import from_torch
 from tests.conv3d.oracles import triples
 from tests.support import assert_close, normal, torch
 
@@ -95,6 +97,24 @@ def test_matches_monai(axes, blending, channels_first):
         )
         expected = np.moveaxis(expected, 1, -1)
     assert_close(actual, expected, 1e-5)
+
+
+def test_a_model_from_pytorch_with_and_without_dropout():
+    inferers = pytest.importorskip("monai.inferers")
+    torch.manual_seed(0)
+    source = torch.nn.Sequential(torch.nn.Conv2d(2, 3, 3, padding=1), torch.nn.Dropout()).eval()
+    x = normal((1, 2, 9, 7))
+    model = from_torch(source, torch.zeros(2, 2, 4, 4))
+    expected = inferers.sliding_window_inference(torch.tensor(x), 4, 2, source, 0.5, "gaussian")
+
+    def run():
+        return sliding_window(
+            model, x, (4, 4), batch_size=2, convention="monai", channels_first=True
+        )
+
+    assert_close(run(), expected.detach().numpy(), 1e-5)
+    model.train()
+    assert not np.allclose(run(), run())
 
 
 def test_an_image_is_a_volume_of_depth_one():
@@ -229,6 +249,18 @@ class Transformed(nnx.Module):
 
     def __call__(self, x):
         return self.transform(lambda layers, x: layers(x))(self.layers, x)
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, lambda model: lambda p: model(p)])
+def test_an_accelerated_model(wrap):
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(nnx.Conv(2, 2, (1, 1, 1), rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+    fast, twin = accelerate(wrap(model)), nnx.clone(model)
+    for mode in (nnx.Module.train, nnx.Module.eval):
+        mode(model)
+        mode(twin)
+        assert_close(sliding_window(fast, X, 6), sliding_window(twin, X, 6))
+        assert model.layers[1].rngs.count[...] == 2 * 2 * 2
 
 
 @pytest.mark.parametrize("transform", [nnx.jit, nnx.remat])
