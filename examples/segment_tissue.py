@@ -24,7 +24,7 @@ from tqdm import trange
 
 import layerkit
 from layerkit.conv3d import sliding_window
-from layerkit.relevance import Epsilon, epsilon_plus, explain
+from layerkit.relevance import Gamma, explain
 from layerkit.relevance.plots import plot_heatmap
 
 TISSUES = {"grey matter": 1, "white matter": 2}
@@ -34,8 +34,11 @@ REGION_CENTRE, REGION_RADIUS = (24, -78, 14), 3
 
 
 def block(inputs: int, outputs: int, stride: int, rngs: nnx.Rngs) -> nnx.Sequential:
-    # No norm: brightness itself tells the tissues apart, and a patch's statistics would hide it.
-    return nnx.Sequential(layerkit.Conv3D(inputs, outputs, 3, stride, rngs=rngs), nnx.relu)
+    return nnx.Sequential(
+        layerkit.Conv3D(inputs, outputs, 3, stride, use_bias=False, rngs=rngs),
+        layerkit.InstanceNorm(outputs, rngs=rngs),
+        nnx.leaky_relu,
+    )
 
 
 class UNet(nnx.Module):
@@ -56,13 +59,22 @@ class UNet(nnx.Module):
         return self.head(self.merge(jnp.concatenate([skip, self.up(self.bottom(skip))], -1)))
 
 
-def load_brain(noise: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The T1 from 0 to 1 with noise added, each voxel's likeliest tissue, and the affine."""
+def load_brain(noise: float) -> tuple[np.ndarray, np.ndarray, nibabel.Nifti1Image]:
+    """The T1 from 0 to 1 with noise added, each voxel's likeliest tissue, and the T1's file."""
     image = datasets.load_mni152_template()
     grey = datasets.load_mni152_gm_template().get_fdata()
     white = datasets.load_mni152_wm_template().get_fdata()
     t1 = image.get_fdata() + np.random.default_rng(0).normal(0, noise, image.shape)
-    return np.float32(t1), np.argmax([1 - grey - white, grey, white], axis=0), image.affine
+    return np.float32(t1), np.argmax([1 - grey - white, grey, white], axis=0), image
+
+
+def save_like(volume: np.ndarray, scan: nibabel.Nifti1Image, path: Path) -> None:
+    """Copies the scan's geometry alone: its data type and display range do not suit `volume`."""
+    image = nibabel.Nifti1Image(volume, scan.affine)
+    image.set_qform(scan.get_qform(), int(scan.header["qform_code"]))
+    image.set_sform(scan.get_sform(), int(scan.header["sform_code"]))
+    image.header.set_xyzt_units(*scan.header.get_xyzt_units())
+    nibabel.save(image, path)
 
 
 def box_around(centre: np.ndarray, shape: tuple[int, ...]) -> tuple[slice, ...]:
@@ -73,7 +85,11 @@ def box_around(centre: np.ndarray, shape: tuple[int, ...]) -> tuple[slice, ...]:
 def draw_batch(t1: np.ndarray, labels: np.ndarray, sites: np.ndarray, step: int):
     """A batch that depends on the step alone, so that a resumed run sees the same ones."""
     rng = np.random.default_rng(step)
-    boxes = [box_around(centre, t1.shape) for centre in rng.choice(sites, BATCH)]
+    centres = rng.choice(sites, BATCH)
+    # Instance norm stretches the noise in a patch of air to full contrast, so the network has to
+    # see such patches too.
+    centres[0] = rng.integers(t1.shape)
+    boxes = [box_around(centre, t1.shape) for centre in centres]
     flipped = 1 + np.flatnonzero(rng.random(3) < 0.5)
     x, y = (np.flip([volume[box] for box in boxes], flipped) for volume in (t1, labels))
     return x[..., None], y
@@ -125,8 +141,9 @@ def explain_region(model: UNet, t1: np.ndarray, centre: np.ndarray) -> np.ndarra
     box = box_around(centre, t1.shape)
     ball = np.linalg.norm(np.moveaxis(np.mgrid[box], 0, -1) - centre, axis=-1) <= REGION_RADIUS
     contrast = ball[None, ..., None] * np.float32([0, -1, 1])
-    # Epsilon keeps the signs of the logits, which come straight from a convolution here.
-    rules = epsilon_plus(by_name={"head": Epsilon()})
+    # The grey matter's logit is negative here. Gamma heeds that sign, and the default ZPlus would
+    # turn the map blue.
+    rules = Gamma(0.25)
     run = jax.jit(lambda m, x: explain(m, x, output_relevance=lambda y: y * contrast, rules=rules))
     relevance = np.zeros_like(t1)
     relevance[box] = run(model, t1[box][None, ..., None]).relevance[0, ..., 0]
@@ -150,19 +167,19 @@ def draw(t1, maps: dict[str, np.ndarray], relevance, centre, middle: int, path: 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--noise", type=float, default=0.1, help="its standard deviation")
     parser.add_argument("--output", type=Path, default=Path("segment_tissue"), help="a folder")
     options = parser.parse_args()
     if options.steps < 1 or options.noise < 0:
         parser.error("--steps must be 1 or more, and --noise 0 or more")
 
-    t1, labels, affine = load_brain(options.noise)
+    t1, labels, scan = load_brain(options.noise)
     middle = t1.shape[1] // 2
     front, back = np.s_[:, middle:], np.s_[:, :middle]
     brain = t1[front][labels[front] > 0]
     t1 = (t1 - brain.mean()) / brain.std()
-    checkpoints = options.output / f"checkpoints_noise_{options.noise}"
+    checkpoints = options.output / "checkpoints" / f"noise_{options.noise}"
     model = train(t1[front], labels[front], options.steps, checkpoints)
 
     print("Segmenting the whole volume.")
@@ -177,10 +194,11 @@ def main() -> None:
         ]
         print(f"Dice on the back half, {name}: {', '.join(scores)}")
 
-    centre = np.rint(nibabel.affines.apply_affine(np.linalg.inv(affine), REGION_CENTRE)).astype(int)
+    to_voxels = np.linalg.inv(scan.affine)
+    centre = np.rint(nibabel.affines.apply_affine(to_voxels, REGION_CENTRE)).astype(int)
     relevance = explain_region(model, t1, centre)
     for name, volume in {"tissue": np.uint8(found["U-Net"]), "relevance": relevance}.items():
-        nibabel.save(nibabel.Nifti1Image(volume, affine), options.output / f"{name}.nii.gz")
+        save_like(volume, scan, options.output / f"{name}.nii.gz")
     maps = {"Tissue maps": labels} | found
     draw(t1, maps, relevance, centre, middle, options.output / "segment_tissue.png")
     print(f"Wrote tissue.nii.gz, relevance.nii.gz and segment_tissue.png to {options.output}.")
