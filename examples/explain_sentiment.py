@@ -18,7 +18,7 @@ from safetensors.numpy import load_file
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 from layerkit.interop import load_torch
-from layerkit.relevance import epsilon_plus, explain
+from layerkit.relevance import explain
 from layerkit.relevance.plots import tokens_html
 
 REPOSITORY = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -54,8 +54,10 @@ class DistilBert(nnx.Module):
         self.classifier = nnx.Linear(WIDTH, 2, rngs=rngs)
 
     def __call__(self, tokens: jax.Array, mask: jax.Array) -> jax.Array:
-        positions = jnp.arange(tokens.shape[1])[None]
-        x = self.LayerNorm(self.word_embeddings(tokens) + self.position_embeddings(positions))
+        return self.from_embeddings(self.word_embeddings(tokens), mask)
+
+    def from_embeddings(self, words: jax.Array, mask: jax.Array) -> jax.Array:
+        x = self.LayerNorm(words + self.position_embeddings(jnp.arange(words.shape[1])[None]))
         for block in self.layer:
             x = block(x, mask)
         return self.classifier(nnx.relu(self.pre_classifier(x[:, 0])))
@@ -75,6 +77,10 @@ def load_model() -> DistilBert:
     return model
 
 
+def load_vocabulary() -> list[str]:
+    return Path(hf_hub_download(REPOSITORY, "vocab.txt")).read_text("utf-8").split("\n")
+
+
 def tokenize(sentences: list[str], vocabulary: list[str]) -> tuple[np.ndarray, np.ndarray]:
     """The padded token ids, and the mask of the real ones."""
     ids = {word: index for index, word in enumerate(vocabulary)}
@@ -91,13 +97,7 @@ def tokenize(sentences: list[str], vocabulary: list[str]) -> tuple[np.ndarray, n
 @jax.jit
 def explain_verdict(model: DistilBert, tokens: jax.Array, mask: jax.Array):
     # The difference of the two logits makes red mean positive, whatever the verdict.
-    return explain(
-        model,
-        tokens,
-        mask,
-        output_relevance=lambda logits: logits * jnp.array([[-1.0, 1.0]]),
-        rules=epsilon_plus(norm_shift="absorb"),
-    )
+    return explain(model, tokens, mask, output_relevance=lambda y: y * jnp.array([[-1.0, 1.0]]))
 
 
 def main() -> None:
@@ -106,7 +106,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("explain_sentiment.html"))
     options = parser.parse_args()
 
-    vocabulary = Path(hf_hub_download(REPOSITORY, "vocab.txt")).read_text("utf-8").split("\n")
+    vocabulary = load_vocabulary()
     tokens, mask = tokenize(options.sentences, vocabulary)
     explanation = explain_verdict(load_model(), tokens, mask)
 

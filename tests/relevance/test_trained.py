@@ -1,0 +1,72 @@
+"""Explanations of trained networks, one for each place and kind of norm, where the answer is known.
+
+The cases that are expected to fail are limits of the method, which docs/faithfulness.md describes.
+"""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from layerkit.relevance import Epsilon, Gamma, explain, pointing_game
+from tests.relevance import blobs
+
+SEEDS = [0, pytest.param(1, marks=pytest.mark.slow), pytest.param(2, marks=pytest.mark.slow)]
+# These networks tell a blob by the norm's standard deviation, which `explain` holds constant.
+DECIDE_BY_DEVIATION = {
+    blobs.instance_norm: (0, 1, 2),
+    blobs.group_norm: (2,),
+}
+trained = functools.cache(blobs.train)
+
+
+def hit_rate(relevance, mask):
+    return np.mean(jax.jit(pointing_game)(relevance, mask))
+
+
+@functools.cache
+def explained(build, seed, rules):
+    """The explanation of "there is a blob" in 100 new scans that have one, and where it is."""
+    x, mask = blobs.draw_scans(np.random.default_rng(100), np.ones(100, bool))
+    run = jax.jit(lambda model, x: explain(model, x, target=1, rules=rules))
+    explanation = run(trained(build, seed), x)
+    return np.asarray(explanation.relevance), np.asarray(explanation.output), mask
+
+
+@pytest.mark.parametrize(("rules", "least"), [(None, 0.9), (Epsilon(), 0.95)], ids=["default", "ε"])
+@pytest.mark.parametrize("build", blobs.CLASSIFIERS)
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_peak_lies_in_the_blob(seed, build, rules, least, request):
+    relevance, output, mask = explained(build, seed, rules)
+    assert np.mean(output.argmax(-1) == 1) >= 0.95
+    if seed in DECIDE_BY_DEVIATION.get(build, ()):
+        request.applymarker(pytest.mark.xfail(reason="the blob gets the wrong sign", strict=True))
+    assert hit_rate(relevance, mask) >= least
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_under_instance_norm_the_largest_relevance_of_either_sign_lies_in_the_blob(seed):
+    relevance, _, mask = explained(blobs.instance_norm, seed, None)
+    assert hit_rate(np.abs(relevance), mask) >= 0.9
+
+
+@pytest.mark.parametrize("rules", [None, Gamma(0.25)], ids=["default", "γ"])
+@pytest.mark.parametrize("seed", SEEDS)
+def test_faint_noise_leaves_the_map_of_a_unet_with_instance_norm_as_it_is(seed, rules, request):
+    rng = np.random.default_rng(100)
+    x, mask = blobs.draw_scans(rng, np.ones(20, bool))
+    x = (x - x.mean((1, 2, 3), keepdims=True)) / x.std((1, 2, 3), keepdims=True)
+    region = mask[..., None] * np.float32([0, 1])
+    run = jax.jit(lambda m, x: explain(m, x, output_relevance=lambda y: y * region, rules=rules))
+    model = trained(blobs.unet, seed)
+    clean, noisy = run(model, x), run(model, x + np.float32(rng.normal(0, 0.01, x.shape)))
+
+    found = np.asarray(clean.output).argmax(-1) == 1
+    assert 2 * np.sum(found & mask) / (found.sum() + mask.sum()) >= 0.85
+    if rules is None and seed > 0:
+        reason = "ZPlus is unsteady where a negative unit has few positive contributions"
+        request.applymarker(pytest.mark.xfail(reason=reason))
+    maps = [np.reshape(each.relevance, (len(x), -1)) for each in (clean, noisy)]
+    assert min(np.corrcoef(pair)[0, 1] for pair in zip(*maps, strict=True)) >= 0.99
+    assert hit_rate(clean.relevance, mask) >= 0.9
