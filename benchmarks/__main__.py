@@ -1,4 +1,7 @@
-"""Prints the table of ratios. Each `bench_*.py` beside this file gives its `ROWS`."""
+"""Prints the table of ratios. Each `bench_*.py` beside this file gives its `ROWS`.
+
+`python -m benchmarks networks` and `python -m benchmarks faithfulness` print tables of their own.
+"""
 
 import argparse
 import collections
@@ -6,6 +9,7 @@ import importlib
 import pkgutil
 import re
 import statistics
+import sys
 
 import cpuinfo
 import jax
@@ -33,6 +37,10 @@ def describe_machine() -> str:
 
 
 def main() -> None:
+    if sys.argv[1:2] in (["networks"], ["faithfulness"]):
+        # Each needs packages or downloads that the other tables do not.
+        importlib.import_module(f"benchmarks.{sys.argv[1]}").main(sys.argv[2:])
+        return
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="run the rows whose name matches")
     parser.add_argument("--without", nargs="+", default=[], metavar="PEER", help="skip these peers")

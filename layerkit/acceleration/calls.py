@@ -175,7 +175,7 @@ class _Custom:
         moving = [i for i, p in enumerate(primals) if p.perturbed and _is_inexact(p.value)]
         inputs = _join([primal.value for primal in primals], self.layouts)
         outputs, pullback = self._accelerated(derivative(self.node, moving), inputs, [])
-        residuals, tree = jax.tree.flatten(pullback)
+        residuals, tree = jax.tree.flatten(pullback, _is_view)
         arrays, layouts = _split(residuals)
         backward = functools.partial(self._backward, moving, tree, layouts)
         return self._as_body_does(outputs), jax.tree_util.Partial(backward, arrays)
@@ -201,11 +201,15 @@ class _Custom:
 
     def _accelerated(self, function: Callable[..., Any], *args: Any) -> Any:
         """Calls a function of arrays on pytrees that hold views too."""
-        held, tree = jax.tree.flatten(args)
+        held, tree = jax.tree.flatten(args, _is_view)
         types = jax.tree.unflatten(tree, map(_type_as_seen, held))
         jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*types)
         outputs = self.runner.run(WALKER.graph(jaxpr), held)
         return jax.tree.unflatten(jax.tree.structure(results), outputs)
+
+
+def _is_view(held: Any) -> bool:
+    return isinstance(held, View)
 
 
 def _type_as_seen(held: Any) -> Any:

@@ -63,8 +63,9 @@ def _for_any_platform(
     def faster() -> list[jax.Array]:
         return list(map(as_array, rewriter.run(graph, arrays)))
 
+    # JAX differentiates each branch twice, and does so from its cache if the branch is a `jit`.
     with jax.named_scope(ACCELERATED):
-        return jax.lax.platform_dependent(cpu=faster, default=original)
+        return jax.lax.platform_dependent(cpu=jax.jit(faster), default=jax.jit(original))
 
 
 def _compiled(graph: Graph, given: dict[Value, Any]) -> list[jax.Array]:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from layerkit._graph import operations
 from layerkit._graph.graph import Node
-from layerkit.acceleration.views import Factor, View, as_array
+from layerkit.acceleration.views import Factor, Layout, View, as_array
 
 # These copies say something about the axes of their operand.
 _PLACEMENTS = {"sharding_constraint", "layout_constraint", "reshard"}
@@ -124,12 +124,12 @@ def _reduce(node: Node, view: View) -> View:
     reduced = [factor for axis in axes for factor in view.layout[axis]]
     changes = {"out_sharding": None} if "out_sharding" in node.params else {}
     places = tuple(sorted(map(stored.index, reduced)))
-    return without(view, axes, node.bind([view.physical()], axes=places, **changes)[0])
+    return without(view.layout, axes, node.bind([view.physical()], axes=places, **changes)[0])
 
 
-def without(view: View, axes: Sequence[int], memory: Any) -> View:
-    """The view of `memory`, which is what remains of a view's memory when `axes` are reduced."""
-    kept = [axis for index, axis in enumerate(view.layout) if index not in axes]
+def without(seen: Layout, axes: Sequence[int], memory: Any) -> View:
+    """The view of `memory`, which is what remains in that layout when `axes` are reduced."""
+    kept = [axis for index, axis in enumerate(seen) if index not in axes]
     stride, dense = 1, {}
     for factor in sorted((f for axis in kept for f in axis), key=lambda f: f.stride):
         dense[factor], stride = Factor(factor.size, stride), stride * factor.size

@@ -9,7 +9,8 @@ import jax
 from layerkit._core import sharding
 from layerkit._graph.evaluation import Evaluation
 from layerkit._graph.graph import Graph, Node
-from layerkit.acceleration import calls, convolutions, layout, norms, pools, resizes
+from layerkit.acceleration import calls, convolutions, layout, pools, resizes
+from layerkit.acceleration.norms import moments, scaling
 from layerkit.acceleration.replacement import DeclinedError, Replacement
 from layerkit.acceleration.views import View, as_array
 
@@ -26,11 +27,11 @@ def find_replacements(graph: Graph) -> list[Replacement]:
             node.name
         ):
             found += filter(None, [finder(node)])
-    moments = list(norms.find_moments(graph))
+    sums = list(moments.find(graph))
     biased = {layer.last.output for layer in found}
-    scalings = norms.find_scalings(graph, biased | {layer.inputs[0] for layer in moments})
+    scalings = scaling.find(graph, biased | {layer.inputs[0] for layer in sums})
     # Two convolutions whose results are added may each take the other's for its bias.
-    return list({layer.last: layer for layer in [*scalings, *moments, *found]}.values())
+    return list({layer.last: layer for layer in [*scalings, *sums, *found]}.values())
 
 
 @dataclasses.dataclass(frozen=True)

@@ -29,12 +29,13 @@ class Factor(NamedTuple):
 Layout = tuple[tuple[Factor, ...], ...]
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class View:
     """The entries of `memory`, in row-major order whatever its shape, seen through `layout`."""
 
     memory: Array
-    layout: Layout
+    layout: Layout = dataclasses.field(metadata={"static": True})
 
     @staticmethod
     def of(held: Any) -> "View":

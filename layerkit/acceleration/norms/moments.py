@@ -1,0 +1,125 @@
+"""Replaces the sum of a tensor, and that of its squares, by one call of the kernel for moments."""
+
+import collections
+import functools
+import math
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from layerkit._core.dispatch import Backend
+from layerkit._graph import numbers
+from layerkit._graph.axes import varying_axes
+from layerkit._graph.graph import Graph, Value
+from layerkit.acceleration import layout
+from layerkit.acceleration.norms.rows import backend, choose_rows
+from layerkit.acceleration.replacement import DeclinedError, Replacement
+from layerkit.acceleration.views import Layout, View
+from layerkit.norm import gradient
+from layerkit.norm.definition import NormSpec
+
+Array = jax.Array
+
+
+def find(graph: Graph) -> Iterator[Replacement]:
+    """The sums of each tensor that has both its entries and its squares summed over some axes."""
+    sums = collections.defaultdict(list)
+    for node in graph.nodes:
+        if (
+            node.name == "reduce_sum"
+            and node.output.dtype == np.float32
+            and all(node.inputs[0].shape)
+        ):
+            sums[node.inputs[0], frozenset(map(int, node.params["axes"]))].append(node)
+    found: dict[tuple[Value, frozenset[int]], _Moments] = {}
+    for (squares, axes), nodes in sums.items():
+        if (base := _squared(squares)) is None or squares.producer is None:
+            continue
+        inputs, covers = [base], [squares.producer]
+        if centring := base.made_by("sub"):
+            x, centre = centring.inputs
+            if (
+                (x, axes) in sums
+                and x.shape == base.shape
+                and axes.isdisjoint(varying_axes(centre))
+            ):
+                inputs, covers = [x, centre], [*covers, centring]
+        if (key := (inputs[0], axes)) not in sums:
+            continue
+        if key not in found:
+            found[key] = _Moments(tuple(sorted(axes)))
+            yield from (Replacement(None, n, n, inputs[:1], found[key].sum) for n in sums[key])
+        for node in nodes:
+            yield Replacement(
+                "norm statistics", node, node, inputs, found[key].sum_of_squares, covers
+            )
+
+
+def _squared(value: Value) -> Value | None:
+    if node := value.made_by("square", "integer_pow", "pow", "mul"):
+        is_square = {
+            "square": lambda: True,
+            "integer_pow": lambda: node.params["y"] == 2,
+            "pow": lambda: numbers.literal(node.inputs[1]) == 2,
+            "mul": lambda: node.inputs[0] is node.inputs[1],
+        }
+        if is_square[node.name]() and node.inputs[0].shape == value.shape:
+            return node.inputs[0]
+    return None
+
+
+class _Moments:
+    """Gives both sums over `axes`, and calls the kernel for the first that is asked for."""
+
+    def __init__(self, axes: tuple[int, ...]) -> None:
+        self.axes = axes
+        self._last: tuple[Array, tuple[View, Layout, Array, Array]] | None = None
+
+    def sum(self, x: View) -> View:
+        return self._of(x)[0]
+
+    def sum_of_squares(self, x: View, centre: View | None = None) -> View:
+        return _sum_of_squares(self.axes, *self._of(x)[1:], centre)
+
+    def _of(self, x: View) -> tuple[View, Layout, Array, Array]:
+        if self._last is None or self._last[0] is not x.memory:
+            view = x.expanded()
+            total, mean, var = _moments(backend(), self.axes, view)
+            self._last = x.memory, (total, view.layout, mean, var)
+        return self._last[1]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _moments(backend: Backend, axes: tuple[int, ...], view: View) -> tuple[View, Array, Array]:
+    """The sum. Also the mean and the variance, with an axis for each factor of the memory."""
+    x, reduced = view.physical(), [factor for axis in axes for factor in view.layout[axis]]
+    summed = sorted(map(view.stored.index, reduced))
+    rows = choose_rows(x.shape, summed)
+    others = tuple(axis for axis in summed if axis not in rows)
+    if not rows or math.prod(x.shape[a] for a in rows) < math.prod(x.shape[a] for a in others):
+        raise DeclinedError("it sums few entries, or along the channels as a layer norm does")
+    moments = gradient.moments(NormSpec(rows, 0.0, backend), x, None)
+    mean, var = (jnp.expand_dims(each, rows) for each in moments)
+    if others:
+        # A group's variance is the mean of its channels', plus that of their means.
+        means, mean = mean, mean.mean(others, keepdims=True)
+        var = (var + jnp.square(means - mean)).mean(others, keepdims=True)
+    return _total(view.layout, axes, mean), mean, var
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _sum_of_squares(
+    axes: tuple[int, ...], seen: Layout, mean: Array, var: Array, centre: View | None
+) -> View:
+    """`Σ (x − centre)² = n·(var + (mean − centre)²)`."""
+    if centre is not None:
+        point = centre.arranged_as(View(mean, seen)).compact()
+        mean -= point[tuple(slice(size) for size in mean.shape)]
+    return _total(seen, axes, var + jnp.square(mean))
+
+
+def _total(seen: Layout, axes: tuple[int, ...], mean: Array) -> View:
+    count = math.prod(factor.size for axis in axes for factor in seen[axis])
+    return layout.without(seen, axes, float(count) * mean)

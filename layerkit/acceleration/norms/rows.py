@@ -1,0 +1,24 @@
+"""The norm kernels sum the rows of a matrix. This chooses the axes that serve as those rows."""
+
+import itertools
+import math
+from collections.abc import Container, Sequence
+
+import numpy as np
+
+from layerkit._core.dispatch import Backend, choose_backend
+
+# With fewer rows than this, XLA's own loops are as fast.
+FEWEST_ROWS = 16
+
+
+def choose_rows(shape: Sequence[int], axes: Container[int]) -> tuple[int, ...]:
+    """The neighbours among `axes`, short of the last axis, that hold most entries, if enough."""
+    groups = itertools.groupby(range(len(shape) - 1), axes.__contains__)
+    runs = [tuple(run) for is_among, run in groups if is_among]
+    rows = max(runs, key=lambda run: math.prod(shape[axis] for axis in run), default=())
+    return rows if math.prod(shape[axis] for axis in rows) >= FEWEST_ROWS else ()
+
+
+def backend() -> Backend:
+    return choose_backend("accelerate", None, np.float32)

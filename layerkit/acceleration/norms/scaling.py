@@ -1,0 +1,129 @@
+"""Replaces a run of scales and shifts by one op, whose gradient takes its sums in one pass."""
+
+import functools
+import itertools
+import math
+from collections.abc import Container, Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from layerkit._core.dispatch import Backend
+from layerkit._graph import operations
+from layerkit._graph.axes import varying_axes
+from layerkit._graph.graph import Graph, Node, Value
+from layerkit.acceleration.norms.rows import FEWEST_ROWS, backend, choose_rows
+from layerkit.acceleration.replacement import DeclinedError, Replacement
+from layerkit.acceleration.views import Factor, View
+from layerkit.norm import gradient
+from layerkit.norm.definition import NormSpec
+
+Array = jax.Array
+
+
+class _Step(NamedTuple):
+    """A transpose or a reshape by `axes`, or arithmetic whose operand at `small` is small."""
+
+    name: str
+    axes: tuple[int, ...] = ()
+    small: int | None = None
+
+
+def find(graph: Graph, ends: Container[Value]) -> Iterator[Replacement]:
+    """Each run that scales and shifts by more than a number. None reaches back past `ends`."""
+    covered: set[Node] = set()
+    for last in reversed(graph.nodes):
+        if last in covered or operations.is_layout(last):
+            continue
+        run: dict[Node, _Step] = {}
+        node: Node | None = last
+        while node and (step := _step(node)):
+            run = {node: step} | run
+            source = node.inputs[int(step.small == 0)]
+            node = None if source in ends else source.producer
+        operands = {node: node.inputs[s.small] for node, s in run.items() if s.small is not None}
+        kinds = {node.name in ("mul", "div") for node, v in operands.items() if varying_axes(v)}
+        if len(kinds) == 2:
+            nodes = list(run)
+            covered.update(nodes)
+            scale = functools.partial(_scale, backend(), tuple(run.values()))
+            inputs = [source, *operands.values()]
+            yield Replacement("norm scaling", nodes[0], last, inputs, scale, nodes[:-1])
+
+
+def _step(node: Node) -> _Step | None:
+    if node.name == "transpose":
+        return _Step("transpose", tuple(node.params["permutation"]))
+    if operations.is_reshape(node):
+        return _Step("reshape", node.output.shape)
+    if node.name not in ("add", "sub", "mul", "div") or node.output.dtype != np.float32:
+        return None
+    shape = node.output.shape
+    for small in (1,) if node.name == "div" else (1, 0):
+        varying = math.prod(shape[axis] for axis in varying_axes(node.inputs[small]))
+        if node.inputs[1 - small].shape == shape and 0 < FEWEST_ROWS * varying <= math.prod(shape):
+            return _Step(node.name, small=small)
+    return None
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _scale(backend: Backend, steps: Sequence[_Step], x: View, *operands: View) -> View:
+    view = x = x.expanded()
+    pending, arranged = iter(operands), []
+    for step in steps:
+        if step.small is None:
+            view = (
+                view.transpose(step.axes) if step.name == "transpose" else view.reshape(step.axes)
+            )
+        else:
+            arranged.append((view.stored, next(pending).arranged_as(view).compact()))
+    # Each reshape may have cut the memory into other factors. These axes refine all of them.
+    cuts = sorted({1, x.memory.size, *(f.stride for stored, _ in arranged for f in stored)})
+    if view.memory is not x.memory or any(b % a for a, b in itertools.pairwise(cuts)):
+        raise DeclinedError("a reshape inside it mixes the axes")
+    finest = [Factor(b // a, a) for a, b in itertools.pairwise(cuts)][::-1]
+    shape = [factor.size for factor in finest]
+    constants = [_refined(array, stored, finest) for stored, array in arranged]
+    alike = [axis for axis in range(len(shape)) if all(c.shape[axis] == 1 for c in constants)]
+    if not (rows := choose_rows(shape, alike)):
+        raise DeclinedError("it has few rows, or a scale for each as a layer norm has")
+
+    kept = [1 if axis in rows else size for axis, size in enumerate(shape)]
+    arithmetic = [step for step in steps if step.small is not None]
+    centre, gain, shift = (
+        jnp.broadcast_to(each, kept).squeeze(rows) for each in _combine(arithmetic, constants)
+    )
+    spec, unit_variance = NormSpec(rows, 0.0, backend), jnp.ones(gain.shape, np.float32)
+    y = gradient.normalize(spec, x.memory.reshape(shape), centre, unit_variance, gain, shift, None)
+    return View(y, view.layout)
+
+
+def _combine(steps: Sequence[_Step], constants: Sequence[Array]) -> tuple[Array, Array, Array]:
+    """The steps as `(x − centre)·gain + shift`, which is exact for an `x` near its centre."""
+    centre = shift = jnp.zeros((), np.float32)
+    gain = None
+    for step, constant in zip(steps, constants, strict=True):
+        if step.name in ("mul", "div"):
+            factor = constant if step.name == "mul" else 1 / constant
+            gain, shift = (factor, shift) if gain is None else (gain * factor, shift * factor)
+        elif step.name == "sub" and step.small == 0:
+            if gain is None:
+                centre, gain = centre + constant, -jnp.ones((), np.float32)
+            else:
+                gain, shift = -gain, constant - shift
+        elif gain is None:
+            centre = centre + constant if step.name == "sub" else centre - constant
+        else:
+            shift = shift - constant if step.name == "sub" else shift + constant
+    assert gain is not None
+    return centre, gain, shift
+
+
+def _refined(array: Array, stored: Sequence[Factor], finest: Sequence[Factor]) -> Array:
+    """Cuts each axis of `array` that varies, one for each of `stored`, into the finer factors."""
+    varying = [f for f, size in zip(stored, array.shape, strict=True) if size > 1]
+    return array.reshape(
+        [n if any(f.stride <= s < f.stride * f.size for f in varying) else 1 for n, s in finest]
+    )
