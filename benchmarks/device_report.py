@@ -7,7 +7,6 @@ layer fails or its values differ.
 import argparse
 import importlib.metadata
 import platform
-import re
 import sys
 import timeit
 from collections.abc import Callable
@@ -87,9 +86,7 @@ def main(argv: list[str] | None = None) -> None:
     print(f"{describe_machine()}\n\nTimes are in ms, layerkit / Flax.\n")
     print("| Layer | Input | Difference | Forward | With gradients |\n|---|---|---:|---:|---:|")
     failed = []
-    for pair in all_pairs(small=options.small):
-        if not re.search(options.pattern, pair.name):
-            continue
+    for pair in all_pairs(options.pattern, small=options.small):
         try:
             cells, agrees = check(pair)
         except jax.errors.JaxRuntimeError as error:

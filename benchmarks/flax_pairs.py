@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import itertools
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,13 +25,16 @@ class Pair:
     in_flax_order: Callable[[Any], list[jax.Array]] = jax.tree.leaves
 
 
-def all_pairs(*, small: bool = False) -> Iterator[Pair]:
+# Makes a pair, whose name is its first argument. Drawing weights is slow, so it waits until needed.
+Recipe = functools.partial
+
+
+def all_pairs(pattern: str = "", *, small: bool = False) -> Iterator[Pair]:
+    """The pairs whose name matches `pattern`."""
     volume = (2, 6, 6, 6, 8) if small else (2, 64, 64, 64, 32)
     sequences = (2, 5, 8) if small else (64, 128, 256)
-    yield from _convolutions(volume)
-    yield from _pools(volume)
-    yield from _norms(volume)
-    yield from _recurrent_layers(sequences)
+    recipes = _convolutions(volume), _pools(volume), _norms(volume), _recurrent_layers(sequences)
+    return (make() for make in itertools.chain(*recipes) if re.search(pattern, make.args[0]))
 
 
 def as_function(layer: Callable[..., Any]) -> tuple[Callable[..., Any], Any]:
@@ -61,7 +66,7 @@ def _alike(
     return Pair(name, *layers, shape)
 
 
-def _convolutions(shape: tuple[int, ...]) -> Iterator[Pair]:
+def _convolutions(shape: tuple[int, ...]) -> Iterator[Recipe]:
     channels = shape[-1]
     conv = {
         "Conv 3³": (3, {}),
@@ -74,47 +79,53 @@ def _convolutions(shape: tuple[int, ...]) -> Iterator[Pair]:
         "Conv 3³, depthwise": (3, {"feature_group_count": channels}),
     }
     for name, (taps, options) in conv.items():
-        yield _alike(name, layerkit.Conv3D, nnx.Conv, shape, channels, (taps,) * 3, **options)
+        yield Recipe(
+            _alike, name, layerkit.Conv3D, nnx.Conv, shape, channels, (taps,) * 3, **options
+        )
     modules = layerkit.ConvTranspose3D, nnx.ConvTranspose
     for taps in (2, 3):
         for transposed in (False, True):
             name = f"Transposed {taps}³, stride 2" + ", `transpose_kernel`" * transposed
             sizes = channels // 2, (taps,) * 3, (2, 2, 2)
-            yield _alike(name, *modules, shape, *sizes, transpose_kernel=transposed)
+            yield Recipe(_alike, name, *modules, shape, *sizes, transpose_kernel=transposed)
 
 
-def _pools(shape: tuple[int, ...]) -> Iterator[Pair]:
+def _pools(shape: tuple[int, ...]) -> Iterator[Recipe]:
     kinds = {"Max": (layerkit.MaxPool3D, nnx.max_pool), "Mean": (layerkit.AvgPool3D, nnx.avg_pool)}
     for kind, (ours, flax) in kinds.items():
         for taps, stride, pad in ((2, 2, 0), (3, 2, 1), (3, 1, 1)):
             options = {"strides": (stride,) * 3, "padding": ((pad, pad),) * 3}
             theirs = functools.partial(flax, window_shape=(taps,) * 3, **options)
-            yield Pair(
-                f"{kind} pool {taps}³, stride {stride}", ours(taps, **options), theirs, shape
+            yield Recipe(
+                Pair, f"{kind} pool {taps}³, stride {stride}", ours(taps, **options), theirs, shape
             )
 
 
-def _norms(shape: tuple[int, ...]) -> Iterator[Pair]:
+def _norms(shape: tuple[int, ...]) -> Iterator[Recipe]:
     batch_norms = layerkit.BatchNorm, nnx.BatchNorm
-    yield _alike("Batch norm, training", *batch_norms, shape)
-    yield _alike("Batch norm, inference", *batch_norms, shape, use_running_average=True)
-    yield _alike("Group norm", layerkit.GroupNorm, nnx.GroupNorm, shape, 4)
-    yield _alike("Instance norm", layerkit.InstanceNorm, nnx.InstanceNorm, shape)
+    yield Recipe(_alike, "Batch norm, training", *batch_norms, shape)
+    yield Recipe(_alike, "Batch norm, inference", *batch_norms, shape, use_running_average=True)
+    yield Recipe(_alike, "Group norm", layerkit.GroupNorm, nnx.GroupNorm, shape, 4)
+    yield Recipe(_alike, "Instance norm", layerkit.InstanceNorm, nnx.InstanceNorm, shape)
 
 
-def _recurrent_layers(shape: tuple[int, ...]) -> Iterator[Pair]:
-    features = shape[-1]
+def _recurrent_layers(shape: tuple[int, ...]) -> Iterator[Recipe]:
     cells = {
         "LSTM": (nnx.OptimizedLSTMCell, ["bias", "hidden_kernel", "input_kernel"]),
         "GRU": (nnx.GRUCell, ["hidden_kernel", "bias", "input_kernel"]),
         "RNN": (nnx.SimpleCell, ["hidden_kernel", "bias", "input_kernel"]),
     }
     for name, (make_cell, order) in cells.items():
-        ours = getattr(layerkit, name)(features, features, rngs=nnx.Rngs(0))
-        cell = make_cell(features, features, rngs=nnx.Rngs(0))
-        for key, weight in zip(order, jax.tree.leaves(nnx.state(cell, nnx.Param)), strict=True):
-            getattr(ours.layer_0.forward, key)[...] = weight
-        yield Pair(name, ours, nnx.RNN(cell), shape, functools.partial(_by_name, order))
+        yield Recipe(_recurrent, name, make_cell, order, shape)
+
+
+def _recurrent(name: str, make_cell: type, order: list[str], shape: tuple[int, ...]) -> Pair:
+    features = shape[-1]
+    ours = getattr(layerkit, name)(features, features, rngs=nnx.Rngs(0))
+    cell = make_cell(features, features, rngs=nnx.Rngs(0))
+    for key, weight in zip(order, jax.tree.leaves(nnx.state(cell, nnx.Param)), strict=True):
+        getattr(ours.layer_0.forward, key)[...] = weight
+    return Pair(name, ours, nnx.RNN(cell), shape, functools.partial(_by_name, order))
 
 
 def _by_name(names: list[str], weights: nnx.State) -> list[jax.Array]:

@@ -115,7 +115,7 @@ def main() -> None:
     print("| Layer | Traffic | Temporaries | With gradients: traffic | Temporaries |")
     print("|---|---:|---:|---:|---:|")
     all_faults = []
-    for pair in (pair for pair in all_pairs() if re.search(pattern, pair.name)):
+    for pair in all_pairs(pattern):
         row = [pair.name]
         for gradients in (False, True):
             cells, faults = compare(pair, device, gradients=gradients)

@@ -15,9 +15,9 @@ def test_the_report_passes_right_layers_and_fails_a_wrong_one(capsys, monkeypatc
     report = capsys.readouterr().out
     assert "| Group norm |" in report and "| GRU |" in report and "All values agree" in report
 
-    pair = next(pair for pair in all_pairs(small=True) if pair.name.startswith("Max pool"))
+    pair = next(all_pairs("Max pool", small=True))
     wrong = dataclasses.replace(pair, ours=nnx.Sequential(pair.ours, lambda y: 1.01 * y))
-    monkeypatch.setattr(device_report, "all_pairs", lambda small: [wrong])
+    monkeypatch.setattr(device_report, "all_pairs", lambda pattern, small: [wrong])
     with pytest.raises(SystemExit, match=r"differ from Flax's.*Max pool"):
         device_report.main([])
 
