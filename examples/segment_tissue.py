@@ -24,7 +24,7 @@ from tqdm import trange
 
 import layerkit
 from layerkit.conv3d import sliding_window
-from layerkit.relevance import Gamma, explain
+from layerkit.relevance import explain
 from layerkit.relevance.plots import plot_heatmap
 
 TISSUES = {"grey matter": 1, "white matter": 2}
@@ -141,10 +141,7 @@ def explain_region(model: UNet, t1: np.ndarray, centre: np.ndarray) -> np.ndarra
     box = box_around(centre, t1.shape)
     ball = np.linalg.norm(np.moveaxis(np.mgrid[box], 0, -1) - centre, axis=-1) <= REGION_RADIUS
     contrast = ball[None, ..., None] * np.float32([0, -1, 1])
-    # The grey matter's logit is negative here. Gamma heeds that sign, and the default ZPlus would
-    # turn the map blue.
-    rules = Gamma(0.25)
-    run = jax.jit(lambda m, x: explain(m, x, output_relevance=lambda y: y * contrast, rules=rules))
+    run = jax.jit(lambda m, x: explain(m, x, output_relevance=lambda y: y * contrast))
     relevance = np.zeros_like(t1)
     relevance[box] = run(model, t1[box][None, ..., None]).relevance[0, ..., 0]
     return relevance

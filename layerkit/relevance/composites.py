@@ -97,13 +97,19 @@ def as_composite(op: str, rules: Composite | Rule | None) -> Composite | None:
     return Composite(conv=rules, dense=rules)
 
 
-def default_composite(has_attention: bool = False) -> Composite:
-    """`Epsilon` leaves a transformer's maps noisy, but the last layer needs it for the signs."""
-    return epsilon_plus(dense=Gamma(0.25), last=Epsilon()) if has_attention else epsilon_plus()
+def default_composite(*, has_attention: bool = False, has_norms: bool = False) -> Composite:
+    """`epsilon_plus()`, with `Gamma` where its own rules give noisy or wrong maps.
+
+    `Epsilon` leaves a transformer's maps noisy, though its last layer needs that rule for the signs.
+    A norm's mean sends relevance to negative units too, and `ZPlus` would hand that to their
+    positive contributions, however small.
+    """
+    options = {"dense": Gamma(0.25), "last": Epsilon()} if has_attention else {}
+    return epsilon_plus(**options, conv=Gamma(0.25) if has_norms else ZPlus())
 
 
 def epsilon_plus(**options: Any) -> Composite:
-    """`ZPlus` for convolutions and `Epsilon` for dense layers: the default, without attention.
+    """`ZPlus` for convolutions and `Epsilon` for dense layers: the default for plain networks.
 
     `options` replace any of `Composite`'s, here as in the other presets.
 

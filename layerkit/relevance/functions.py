@@ -41,7 +41,8 @@ def explain(
       output_relevance: in place of `target`, the starting relevance itself: an array, or a function
         of the logits.
       rules: a `Composite`, or one rule for every weighted layer. By default `epsilon_plus()`,
-        and for a model with attention `epsilon_plus(dense=Gamma(0.25), last=Epsilon())`.
+        with `dense=Gamma(0.25), last=Epsilon()` for a model with attention, and with
+        `conv=Gamma(0.25)` for a convolutional one with instance, group or layer norms.
       class_axis: the axis that `target` indexes. By default the last, unless the output comes from
         a convolution whose channels lie on another.
       centered: start from the target's logit less the mean logit. A language model needs that: its

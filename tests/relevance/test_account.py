@@ -69,6 +69,17 @@ def transformer(x):
     return (jax.nn.relu(weights @ (h @ W)) * 2 + 1) @ W
 
 
+@pytest.mark.parametrize(
+    ("tail", "rule"),
+    [(jnp.tanh, "ZPlus"), (lambda y: jax.nn.standardize(y, 1), "Gamma"), (transformer, "ZPlus")],
+)
+def test_a_norm_changes_the_default_for_convolutions(tail, rule):
+    def model(x):
+        return tail(jax.lax.conv(x, np.ones((3, 3, 1), np.float32), (1,), "SAME"))
+
+    assert jax.eval_shape(lambda x: explain(model, x), X).layers[0].rule == rule
+
+
 def test_attention_changes_the_default():
     def rules(model):
         layers = jax.eval_shape(lambda x: explain(model, x), X).layers

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 
-from layerkit.relevance import Epsilon, Gamma, explain, pointing_game
+from layerkit.relevance import Epsilon, explain, pointing_game
 from tests.relevance import blobs
 
 SEEDS = [0, pytest.param(1, marks=pytest.mark.slow), pytest.param(2, marks=pytest.mark.slow)]
@@ -51,22 +51,18 @@ def test_under_instance_norm_the_largest_relevance_of_either_sign_lies_in_the_bl
     assert hit_rate(np.abs(relevance), mask) >= 0.9
 
 
-@pytest.mark.parametrize("rules", [None, Gamma(0.25)], ids=["default", "γ"])
 @pytest.mark.parametrize("seed", SEEDS)
-def test_faint_noise_leaves_the_map_of_a_unet_with_instance_norm_as_it_is(seed, rules, request):
+def test_faint_noise_leaves_the_map_of_a_unet_with_instance_norm_as_it_is(seed):
     rng = np.random.default_rng(100)
     x, mask = blobs.draw_scans(rng, np.ones(20, bool))
     x = (x - x.mean((1, 2, 3), keepdims=True)) / x.std((1, 2, 3), keepdims=True)
     region = mask[..., None] * np.float32([0, 1])
-    run = jax.jit(lambda m, x: explain(m, x, output_relevance=lambda y: y * region, rules=rules))
+    run = jax.jit(lambda m, x: explain(m, x, output_relevance=lambda y: y * region))
     model = trained(blobs.unet, seed)
     clean, noisy = run(model, x), run(model, x + np.float32(rng.normal(0, 0.01, x.shape)))
 
     found = np.asarray(clean.output).argmax(-1) == 1
     assert 2 * np.sum(found & mask) / (found.sum() + mask.sum()) >= 0.85
-    if rules is None and seed > 0:
-        reason = "ZPlus is unsteady where a negative unit has few positive contributions"
-        request.applymarker(pytest.mark.xfail(reason=reason))
     maps = [np.reshape(each.relevance, (len(x), -1)) for each in (clean, noisy)]
     assert min(np.corrcoef(pair)[0, 1] for pair in zip(*maps, strict=True)) >= 0.99
     assert hit_rate(clean.relevance, mask) >= 0.9

@@ -33,7 +33,7 @@ def assign(plan: Plan, given: Composite | None) -> set[Value]:
     of a maximum over a flat background.
     """
     layers = list(plan.layers())
-    composite = given or default_composite(any(layer.kind == "attention" for layer in layers))
+    composite = given or _default(layers)
     weighted = [layer for layer in layers if layer.chain]
     inner = plan.graph.feeders(roles.is_weighted) if composite.last else set()
     last = [layer for layer in weighted if layer.outputs[0] not in inner]
@@ -50,6 +50,14 @@ def assign(plan: Plan, given: Composite | None) -> set[Value]:
         exact |= not tolerates_inexact_zeros(rule)
     maxima = {layer.node for layer in layers if layer.rule == "winner"}
     return plan.graph.feeders(maxima.__contains__, plan.graph.outputs if exact else ())
+
+
+def _default(layers: list[Layer]) -> Composite:
+    kinds = {layer.kind for layer in layers}
+    # A vision transformer's one convolution only embeds the patches.
+    only_embeds = all(_is_first(layer) for layer in layers if layer.kind == "conv")
+    has_norms = "norm" in kinds and not ("attention" in kinds and only_embeds)
+    return default_composite(has_attention="attention" in kinds, has_norms=has_norms)
 
 
 def _choose(composite: Composite, layer: Layer, is_last: bool) -> Rule:
