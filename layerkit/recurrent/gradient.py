@@ -1,6 +1,7 @@
 """The gradient rule of the LSTM and the GRU: backpropagation through time."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -40,7 +41,12 @@ def _rule(spec: Spec, *args: Any) -> tuple[Array, Any, Any]:
     `db = Σ da` and `dU = hᵀ da`; for the GRU's `U_n`, `hᵀ (r·da_n)` or `(r·h)ᵀ da_n`.
     """
     backend, cell = spec
-    return dispatch.run(backend, definition.run, native.run, cell, *args, on_gpu=xla.run_on_gpu)
+    forms, samples = (definition.run, native.run), _samples(args[1])
+    return dispatch.run(backend, *forms, cell, *args, on_gpu=xla.run_on_gpu, samples=samples)
+
+
+def _samples(x: Array) -> int:
+    return math.prod(x.shape[:-2])
 
 
 def _forward(
@@ -48,13 +54,23 @@ def _forward(
 ) -> tuple[Any, Any]:
     backend, cell = spec
     args = params, x, state, initial_state, schedule
-    results, saved = dispatch.run(backend, xla.forward, native.forward, cell, *args)
+    results, saved = dispatch.run(
+        backend, xla.forward, native.forward, cell, *args, samples=_samples(x)
+    )
     return results, (params, x, schedule, saved)
 
 
 def _backward(spec: Spec, residuals: Any, cotangents: Any) -> tuple[Any, ...]:
     backend, cell = spec
-    gradients = dispatch.run(backend, xla.backward, native.backward, cell, *residuals, cotangents)
+    gradients = dispatch.run(
+        backend,
+        xla.backward,
+        native.backward,
+        cell,
+        *residuals,
+        cotangents,
+        samples=_samples(residuals[1]),
+    )
     return *gradients, None
 
 

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from layerkit._core import arguments, autodiff, dispatch
 from layerkit._core.dispatch import Implementation
-from layerkit.recurrent import checks, definition, gradient
+from layerkit.recurrent import checks, definition, gradient, xla
 from layerkit.recurrent.cells import GRUParams, LSTMParams, LSTMState, RNNParams
 from layerkit.recurrent.definition import Cell
 from layerkit.recurrent.schedule import make_schedule
@@ -206,7 +206,10 @@ def rnn(
 
 
 # Outside `jax.jit`, a bare scan would be compiled anew at every call.
-_compiled_definition = jax.jit(definition.run, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0)
+def _compiled_definition(cell: Cell, *args: Any) -> tuple[Array, Any, Any]:
+    backend = dispatch.Backend("rnn", "xla")
+    return dispatch.run(backend, definition.run, None, cell, *args, on_gpu=xla.run_on_gpu)
 
 
 def _run_gated(

@@ -1,6 +1,7 @@
 """The LSTM and GRU as calls of the C++ kernels in `csrc/recurrent`, whose `layer.h` reads them."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -46,16 +47,28 @@ def backward(
         d_shown = d_outputs if schedule.hold_outputs else schedule.without_padding(d_outputs)
         d_traces = [*d_others, d_hidden + d_shown]
     weights, parts = _weights(params), jax.tree.leaves(d_state)
-    d_x, *gradients = library.call(
+    batch = x.shape[:-2]
+    per_sequence = [
+        _merge(array, 0, batch) for array in (_flags(schedule, x), x, *parts, *d_traces)
+    ]
+    per_step = [_merge(array, 1, batch) for array in jax.tree.leaves(saved)]
+    like_results = x, *parts, *parts
+    results = library.call(
         "recurrent_backward",
-        [_floats(array.shape) for array in (x, *parts, *parts, *weights)],
-        _flags(schedule, x),
-        x,
-        *parts,
-        *d_traces,
-        *jax.tree.leaves(saved),
+        [_floats(_merge(array, 0, batch).shape) for array in like_results]
+        + [_floats(array.shape) for array in weights],
+        *per_sequence,
+        *per_step,
         *weights,
         options=_options(cell, params, schedule),
+        batch_axes=(
+            [0] * len(per_sequence) + [1] * len(per_step) + [None] * len(weights),
+            [0] * len(like_results) + [None] * len(weights),
+        ),
+    )
+    d_x, *gradients = (
+        result.reshape(like.shape)
+        for result, like in zip(results, (*like_results, *weights), strict=True)
     )
     count = len(parts)
     pairs = zip(params, gradients[2 * count :], strict=True)
@@ -78,21 +91,32 @@ def _forward(
     size, parts = params.hidden_kernel.shape[0], len(jax.tree.leaves(state))
     traces = parts if schedule.return_states else 1
     per_sequence = [_flags(schedule, x), x, *jax.tree.leaves((state, initial_state))]
+    weights, kept = _weights(params), parts + _SAVED_GATES if save else 0
     results = library.call(
         "recurrent_forward",
         [_floats((math.prod(batch), size))] * parts
         + [_floats((math.prod(batch), steps, size))] * traces
-        + [_floats((steps, *batch, size))] * (parts + _SAVED_GATES if save else 0),
-        *(array.reshape(math.prod(batch), *array.shape[len(batch) :]) for array in per_sequence),
-        *_weights(params),
+        + [_floats((steps, math.prod(batch), size))] * kept,
+        *(_merge(array, 0, batch) for array in per_sequence),
+        *weights,
         options=_options(cell, params, schedule),
         sample_inputs=0 if save else len(per_sequence),
+        batch_axes=(
+            [0] * len(per_sequence) + [None] * len(weights),
+            [0] * (parts + traces) + [1] * kept,
+        ),
     )
     shown = [array.reshape(*batch, *array.shape[1:]) for array in results[: parts + traces]]
     outputs, states = shown[-1], _as_state(shown[parts:]) if schedule.return_states else None
     if schedule.return_states and not schedule.hold_outputs:
         outputs = schedule.without_padding(hidden_of(states))
-    return (outputs, _as_state(shown[:parts]), states), list(results[parts + traces :])
+    saved = [array.reshape(steps, *batch, size) for array in results[parts + traces :]]
+    return (outputs, _as_state(shown[:parts]), states), saved
+
+
+def _merge(array: Array, axis: int, batch: Sequence[int]) -> Array:
+    """Makes one axis of the batch axes, which start at `axis`."""
+    return array.reshape(*array.shape[:axis], math.prod(batch), *array.shape[axis + len(batch) :])
 
 
 def _options(cell: Cell, params: Any, schedule: Schedule) -> list[int]:

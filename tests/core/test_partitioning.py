@@ -17,6 +17,7 @@ from jax.sharding import AxisType
 from layerkit.conv3d import conv3d, conv3d_kernel_grad, max_pool3d
 from layerkit.norm import batch_norm_train, group_norm
 from tests.core.hlo import collectives, kernel_calls
+from tests.recurrent import samples
 from tests.support import assert_close, normal
 
 X, KERNEL = normal((6, 4, 4, 4, 2), (3, 3, 3, 2, 4))
@@ -112,6 +113,20 @@ def test_a_split_batch_lowers_for_a_gpu(axis_type, is_manual):
     with jax.set_mesh(mesh):
         traced = jax.jit(gradient).trace(jax.device_put(X, P("data")), KERNEL)
         assert "custom_call" not in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@AXIS_TYPES
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+def test_recurrent_layers(cell, axis_type):
+    params, x = samples.random_inputs(cell, (), 1, 2, 3)[0], normal((4, 6, 2))
+
+    def loss(params, x, flags):
+        return jnp.sin(samples.layer(cell)(params, x, **flags)[0]).sum()
+
+    args, specs = (params, x, samples.random_flags(4, 6)), [P(), P("data"), P("data")]
+    hlo = on_mesh(jax.grad(loss, (0, 1)), args, specs, axis_type)
+    assert kernel_calls(hlo) == ["recurrent_backward", "recurrent_forward"]
+    assert collectives(hlo) == {"all-reduce"}
 
 
 def test_an_empty_batch():
