@@ -158,11 +158,13 @@ def _batch(
     moving: Any,
     types: Any,
 ) -> Any:
-    size = next(arg.shape[axis] for arg, axis in zip(args, axes, strict=True) if axis is not None)
+    mapped, along = next(pair for pair in zip(args, axes, strict=True) if pair[1] is not None)
+    # An explicit mesh axis may split the mapped axis, and then it does so in every array.
+    size, mesh_axis = mapped.shape[along], jax.typeof(mapped).sharding.spec[along]
     constants, constant_axes = args[:constant_count], tuple(axes[:constant_count])
     # A shared tangent is broadcast, so that transposing sums its gradient over the batch.
     tangents = [
-        batching.bdim_at_front(arg, axis, size)
+        batching.bdim_at_front(arg, axis, size, mesh_axis)
         for arg, axis in zip(args[constant_count:], axes[constant_count:], strict=True)
     ]
     outputs = _tangent_p.bind(
@@ -172,7 +174,7 @@ def _batch(
         pullback=jax.vmap(pullback, (constant_axes, 0)),
         constant_count=constant_count,
         moving=moving,
-        types=tuple(core.unmapped_aval(size, 0, aval) for aval in types),
+        types=tuple(core.unmapped_aval(size, 0, aval, mesh_axis) for aval in types),
     )
     # An output that depends on no mapped argument is unmapped, and JAX needs its tangent to agree.
     # That is why the outputs are the last constants. Under `jacfwd` the tangents alone are mapped.

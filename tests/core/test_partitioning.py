@@ -62,11 +62,9 @@ def scanned(x, kernel):
     return jax.lax.scan(step, 0.0, jnp.arange(2.0) / 9)[0]
 
 
-@pytest.mark.parametrize(
-    ("function", "axis_type"), [(jax.grad(mapped, 1), AxisType.Auto), (mapped, AxisType.Explicit)]
-)
-def test_vmap_over_the_split_axis(function, axis_type):
-    hlo = on_mesh(function, (X, KERNEL), [P("data"), P()], axis_type)
+@AXIS_TYPES
+def test_vmap_over_the_split_axis(axis_type):
+    hlo = on_mesh(jax.grad(mapped, 1), (X, KERNEL), [P("data"), P()], axis_type)
     assert {"conv", "moments", "max_pool"} <= set(kernel_calls(hlo))
     assert collectives(hlo) == {"all-reduce"}
 
