@@ -6,9 +6,10 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 # Prints the instruction sets that this CPU runs, the best first.
 SETS = $(BIN)/python -c 'from layerkit._core import native; print(*native.instruction_sets())'
 REPLAY = cmake -S . -DLAYERKIT_REPLAY=ON
+JAXLIB = $(shell $(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)')
 JOBS = $(shell getconf _NPROCESSORS_ONLN)
 
-.PHONY: demo test test-slow lint docs bench sanitize aarch64
+.PHONY: demo test test-slow lint docs bench gpu-programs sanitize aarch64
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/brain_mri.py $(ARGS)
@@ -28,9 +29,15 @@ lint: $(VENV)/.has-test
 docs: $(VENV)/.has-docs
 	$(BIN)/mkdocs build --strict
 
-bench: $(VENV)/.has-test
+bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.scaling)
+
+# Installs XLA's GPU compiler beside the venv. It needs no GPU.
+gpu-programs: $(VENV)/.has-test
+	test -d build/cuda-$(JAXLIB) || $(BIN)/pip install --no-deps --target build/cuda-$(JAXLIB) \
+		jax-cuda12-pjrt==$(JAXLIB) jax-cuda12-plugin==$(JAXLIB) nvidia-cuda-nvcc-cu12
+	PYTHONPATH=build/cuda-$(JAXLIB) $(BIN)/python -m benchmarks.gpu_programs $(ARGS)
 
 sanitize: build/calls
 	$(REPLAY) -B build/sanitize \
@@ -69,6 +76,13 @@ $(VENV)/.has-docs: pyproject.toml | $(BIN)/python
 
 $(VENV)/.has-test: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/pip install --editable '.[test,lint,docs]'
-	@# Zennit asks for torchvision, which it barely uses and which fails beside PyTorch's CPU build.
-	$(BIN)/pip install --no-deps zennit==0.5.1
+	@# These ask for torchvision or timm, which the tests do not need and which fail beside
+	@# PyTorch's CPU build.
+	$(BIN)/pip install --no-deps zennit==0.5.1 monai==1.6.2 dynamic-network-architectures==0.4.4
 	touch $@ $(VENV)/.has-demo $(VENV)/.has-docs
+
+$(VENV)/.has-bench: $(VENV)/.has-test
+	$(BIN)/pip install --editable '.[bench]'
+	@# OpenVINO's one other dependency is its telemetry.
+	$(BIN)/pip install --no-deps openvino==2026.5.1
+	touch $@

@@ -12,16 +12,19 @@ nav:
   - Start:
       - index.md
       - install.md
+      - accelerate.md
       - from-pytorch.md
       - from-flax.md
       - from-theano.md
   - Guide:
       - layers.md
       - segmentation.md
+      - sliding-window.md
       - recurrent.md
       - ntm.md
       - relevance.md
       - relevance-support.md
+      - faithfulness.md
       - recipes.md
       - checkpoints.md
       - devices.md
@@ -30,6 +33,7 @@ nav:
       - speed.md
       - limits.md
   - API:
+      - api/acceleration.md
       - api/modules.md
       - api/linen.md
       - api/volumes.md

@@ -12,8 +12,8 @@ PUBLIC = {
     "layerkit": f"{MODULES} accelerate",
     "layerkit.acceleration": "accelerate report",
     "layerkit.linen": MODULES,
-    "layerkit.conv3d": """avg_pool3d conv3d conv3d_kernel_grad conv_transpose3d max_pool3d
-        max_unpool3d sliding_window""",
+    "layerkit.conv3d": """adaptive_avg_pool3d avg_pool3d conv3d conv3d_kernel_grad
+        conv_transpose3d max_pool3d max_unpool3d resize3d sliding_window""",
     "layerkit.norm": "batch_norm_inference batch_norm_train group_norm",
     "layerkit.recurrent": """DenseParams GRUParams HeadParams LSTMParams LSTMState NTMParams
         NTMState RNNParams generate gru lstm ntm rnn temperature_sampler unroll""",
@@ -22,7 +22,7 @@ PUBLIC = {
         epsilon_alpha2_beta1_flat epsilon_gamma_box epsilon_plus epsilon_plus_flat explain
         perturbation_area perturbation_curve pointing_game relevance_mass with_rule""",
     "layerkit.relevance.plots": "plot_heatmap plot_series plot_slices tokens_html",
-    "layerkit.interop": "load_torch",
+    "layerkit.interop": "from_torch load_torch torch_state_dict",
 }
 
 

@@ -100,7 +100,7 @@ def as_composite(op: str, rules: Composite | Rule | None) -> Composite | None:
 def default_composite(*, has_attention: bool = False, has_norms: bool = False) -> Composite:
     """`epsilon_plus()`, with `Gamma` where its own rules give noisy or wrong maps.
 
-    `Epsilon` leaves a transformer's maps noisy, though its last layer needs that rule for the signs.
+    `Epsilon` leaves a transformer's maps noisy, though its last layer needs it for the signs.
     A norm's mean sends relevance to negative units too, and `ZPlus` would hand that to their
     positive contributions, however small.
     """

@@ -46,8 +46,9 @@ def test_the_peak_lies_in_the_blob(seed, build, rules, least, request):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_under_instance_norm_the_largest_relevance_of_either_sign_lies_in_the_blob(seed):
-    relevance, _, mask = explained(blobs.instance_norm, seed, None)
+@pytest.mark.parametrize("build", DECIDE_BY_DEVIATION)
+def test_the_largest_relevance_of_either_sign_lies_in_the_blob(build, seed):
+    relevance, _, mask = explained(build, seed, None)
     assert hit_rate(np.abs(relevance), mask) >= 0.9
 
 
