@@ -57,7 +57,10 @@ def _run(
     # The output's type may be wider than the operands', and then the sums are kept in it.
     wide = max(dtype, operands[0].dtype, key=lambda each: each.itemsize)
     wide = wide if dtype == operands[0].dtype or wide.itemsize > 2 else jnp.float32
-    result = View.of(layer(*(operand.astype(wide) for operand in operands)).astype(dtype))
+    y = layer(*(operand.astype(wide) for operand in operands)).astype(dtype)
+    # What follows is computed in the kernel's five axes, so that XLA need not reshape it for one.
+    volume = y.reshape(y.shape[0], *[1] * (5 - y.ndim), *y.shape[1:])
+    result = View.of(volume).reshape(y.shape)
     return functools.reduce(
         lambda view, move: layout.move(move, view), moves, result.untranspose(order)
     )

@@ -110,7 +110,8 @@ def _entrywise(node: Node, held: Sequence[Any]) -> Sequence[Any]:
         operands, rank = arrange(), len(leader.stored)
     for index, each in enumerate(operands):
         if isinstance(each, View):
-            stored = View(each.memory, each.layout[:rank])
+            # The memory keeps its shape: XLA computes a result again for each shape it is read in.
+            stored = View(each.memory, each.layout[:rank]).reshape(leader.memory.shape)
             operands[index] = stored.compact() if node.name in _BROADCASTING else stored.array()
     result = View(node.bind(operands)[0], leader.layout)
     came_from_view = any(

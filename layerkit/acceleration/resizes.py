@@ -3,6 +3,7 @@
 They are known by the values of their weights and indices, so any other kernel or offset stays.
 """
 
+import dataclasses
 import functools
 import math
 
@@ -77,7 +78,16 @@ def _run(spec: ResampleSpec, axis: int, place: int, view: View) -> View:
     """Resamples `axis`, which the equation's output has at `place`."""
     order = view.order
     x, at = view.transpose(order).array(), order.index(axis)
-    lines = x.reshape(math.prod(x.shape[:at]), 1, 1, x.shape[at], -1)
-    y = gradient.resample(spec, lines).reshape(*x.shape[:at], -1, *x.shape[at + 1 :])
+    shape = (
+        *x.shape[:at],
+        spec.size[2] if spec.transposed else spec.output_size[2],
+        *x.shape[at + 1 :],
+    )
+    if x.ndim == 5 and 1 <= at <= 3:
+        sizes = (shape[1:4], x.shape[1:4]) if spec.transposed else (x.shape[1:4], shape[1:4])
+        y = gradient.resample(dataclasses.replace(spec, size=sizes[0], output_size=sizes[1]), x)
+    else:
+        lines = x.reshape(math.prod(x.shape[:at]), 1, 1, x.shape[at], -1)
+        y = gradient.resample(spec, lines).reshape(shape)
     axes = [each for each in range(x.ndim) if each != axis]
     return View.of(y).untranspose(order).transpose([*axes[:place], axis, *axes[place:]])

@@ -1,5 +1,7 @@
 """Pools, norms and resizes, in the ways that they are written, and what only resembles them."""
 
+import re
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -128,6 +130,21 @@ def test_norms(make, layers):
     function = make()
     assert replaced(function, X, SCALE, SHIFT) == layers
     assert_same(function, X, SCALE, SHIFT)
+
+
+@pytest.mark.parametrize(
+    "after", [jax.nn.leaky_relu, lambda y: y * jax.nn.sigmoid(y.max((1, 2), keepdims=True))]
+)
+def test_a_norm_whose_result_is_read_twice_is_computed_once(after):
+    def function(x, scale, shift):
+        return after(as_keras(x, scale, shift))
+
+    text = lowered(accelerate(function), X, SCALE, SHIFT)
+    assert len(re.findall(r"stablehlo.add .*tensor<2x6x5x4xf32>", text)) == 1
+
+
+def test_a_volume_is_resized_along_each_axis():
+    assert_same(lambda x: jax.image.resize(x[None], (1, 4, 9, 10, 4), "linear"), X)
 
 
 def test_a_norm_across_a_named_axis():

@@ -14,7 +14,7 @@ from layerkit._graph import numbers
 from layerkit._graph.axes import varying_axes
 from layerkit._graph.graph import Graph, Value
 from layerkit.acceleration import layout
-from layerkit.acceleration.norms.rows import backend, choose_rows
+from layerkit.acceleration.norms.rows import backend, choose_rows, keep_shape, without
 from layerkit.acceleration.replacement import DeclinedError, Replacement
 from layerkit.acceleration.views import Layout, View
 from layerkit.norm import gradient
@@ -94,14 +94,16 @@ class _Moments:
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _moments(backend: Backend, axes: tuple[int, ...], view: View) -> tuple[View, Array, Array]:
     """The sum. Also the mean and the variance, with an axis for each factor of the memory."""
-    x, reduced = view.physical(), [factor for axis in axes for factor in view.layout[axis]]
-    summed = sorted(map(view.stored.index, reduced))
-    rows = choose_rows(x.shape, summed)
+    shape = [factor.size for factor in view.stored]
+    summed = sorted(view.stored.index(factor) for axis in axes for factor in view.layout[axis])
+    rows = choose_rows(shape, summed)
     others = tuple(axis for axis in summed if axis not in rows)
-    if not rows or math.prod(x.shape[a] for a in rows) < math.prod(x.shape[a] for a in others):
+    if not rows or math.prod(shape[a] for a in rows) < math.prod(shape[a] for a in others):
         raise DeclinedError("it sums few entries, or along the channels as a layer norm does")
-    moments = gradient.moments(NormSpec(rows, 0.0, backend), x, None)
-    mean, var = (jnp.expand_dims(each, rows) for each in moments)
+    own_shape, own_rows = keep_shape(view.memory.shape, shape, rows)
+    spec = NormSpec(own_rows, 0.0, backend)
+    moments = gradient.moments(spec, view.memory.reshape(own_shape), None)
+    mean, var = (each.reshape(without(shape, rows, keepdims=True)) for each in moments)
     if others:
         # A group's variance is the mean of its channels', plus that of their means.
         means, mean = mean, mean.mean(others, keepdims=True)

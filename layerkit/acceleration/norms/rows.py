@@ -20,5 +20,21 @@ def choose_rows(shape: Sequence[int], axes: Container[int]) -> tuple[int, ...]:
     return rows if math.prod(shape[axis] for axis in rows) >= FEWEST_ROWS else ()
 
 
+def keep_shape(
+    memory: Sequence[int], shape: Sequence[int], rows: tuple[int, ...]
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The same rows in the memory's own shape, if it has them, so that nothing is reshaped."""
+    before, after = math.prod(shape[: rows[0]]), math.prod(shape[rows[-1] + 1 :])
+    starts = [axis for axis in range(len(memory)) if math.prod(memory[:axis]) == before]
+    ends = [axis for axis in range(len(memory)) if math.prod(memory[axis:]) == after]
+    if not (starts and ends):
+        return tuple(shape), rows
+    return tuple(memory), tuple(range(starts[-1], ends[-1]))
+
+
+def without(shape: Sequence[int], rows: Container[int], *, keepdims: bool = False) -> list[int]:
+    return [1 if a in rows else n for a, n in enumerate(shape) if keepdims or a not in rows]
+
+
 def backend() -> Backend:
     return choose_backend("accelerate", None, np.float32)

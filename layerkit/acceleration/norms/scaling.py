@@ -14,7 +14,7 @@ from layerkit._core.dispatch import Backend
 from layerkit._graph import operations
 from layerkit._graph.axes import varying_axes
 from layerkit._graph.graph import Graph, Node, Value
-from layerkit.acceleration.norms.rows import FEWEST_ROWS, backend, choose_rows
+from layerkit.acceleration.norms.rows import FEWEST_ROWS, backend, choose_rows, keep_shape, without
 from layerkit.acceleration.replacement import DeclinedError, Replacement
 from layerkit.acceleration.views import Factor, View
 from layerkit.norm import gradient
@@ -33,7 +33,7 @@ class _Step(NamedTuple):
 
 def find(graph: Graph, ends: Container[Value]) -> Iterator[Replacement]:
     """Each run that scales and shifts by more than a number. None reaches back past `ends`."""
-    covered: set[Node] = set()
+    consumers, covered = graph.sole_consumers(), set[Node]()
     for last in reversed(graph.nodes):
         if last in covered or operations.is_layout(last):
             continue
@@ -42,7 +42,11 @@ def find(graph: Graph, ends: Container[Value]) -> Iterator[Replacement]:
         while node and (step := _step(node)):
             run = {node: step} | run
             source = node.inputs[int(step.small == 0)]
-            node = None if source in ends else source.producer
+            is_shared = node is not last and node.output not in consumers
+            node = None if source in ends or is_shared else source.producer
+            # What something else reads too is computed twice, which only a centring is worth.
+            if source not in consumers and not (node and node.name == "sub"):
+                break
         operands = {node: node.inputs[s.small] for node, s in run.items() if s.small is not None}
         kinds = {node.name in ("mul", "div") for node, v in operands.items() if varying_axes(v)}
         if len(kinds) == 2:
@@ -90,13 +94,18 @@ def _scale(backend: Backend, steps: Sequence[_Step], x: View, *operands: View) -
     if not (rows := choose_rows(shape, alike)):
         raise DeclinedError("it has few rows, or a scale for each as a layer norm has")
 
-    kept = [1 if axis in rows else size for axis, size in enumerate(shape)]
-    arithmetic = [step for step in steps if step.small is not None]
+    kept, arithmetic = (
+        without(shape, rows, keepdims=True),
+        [s for s in steps if s.small is not None],
+    )
+    own_shape, rows = keep_shape(x.memory.shape, shape, rows)
     centre, gain, shift = (
-        jnp.broadcast_to(each, kept).squeeze(rows) for each in _combine(arithmetic, constants)
+        jnp.broadcast_to(each, kept).reshape(without(own_shape, rows))
+        for each in _combine(arithmetic, constants)
     )
     spec, unit_variance = NormSpec(rows, 0.0, backend), jnp.ones(gain.shape, np.float32)
-    y = gradient.normalize(spec, x.memory.reshape(shape), centre, unit_variance, gain, shift, None)
+    data = x.memory.reshape(own_shape)
+    y = gradient.normalize(spec, data, centre, unit_variance, gain, shift, None)
     return View(y, view.layout)
 
 
