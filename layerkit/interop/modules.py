@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from flax import nnx
+from flax.errors import TraceContextError
 
 if TYPE_CHECKING:
     from layerkit.interop.exporting.exporter import Exporter
@@ -33,6 +34,12 @@ class Submodule(nnx.Module):
     if TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any: ...
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError(
+            "from_torch: only the whole model can be called. For a part, convert that part: "
+            "from_torch(net.part, x)."
+        )
 
     def __getitem__(self, key: int | str) -> Any:
         members = vars(self)
@@ -70,7 +77,12 @@ class TorchModule(Submodule):
         call, inputs = exporter.prepare(modes, weights, args, kwargs)
         output, updates = call(weights, inputs, self._key() if call.is_random else None)
         for name, value in updates.items():
-            variables[name].set_value(value)
+            try:
+                variables[name].set_value(value)
+            except TraceContextError:
+                # EEGNet limits its weights at every call. That should not bar `jax.jit(model)`.
+                if any(modes) or not isinstance(variables[name], nnx.Param):
+                    raise
         return output
 
     def _find(self, path: str, kind: type) -> Any:

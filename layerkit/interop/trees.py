@@ -100,3 +100,12 @@ def statics(node: Outline) -> Iterator[Any]:
         yield node.value
     for child in node.children if isinstance(node, Branch) else ():
         yield from statics(child)
+
+
+def keep_statics(node: Outline, is_kept: Callable[[Any], bool]) -> Outline:
+    """With None for the others."""
+    if isinstance(node, Branch):
+        return node._replace(children=tuple(keep_statics(each, is_kept) for each in node.children))
+    return (
+        Static(type(None), None) if isinstance(node, Static) and not is_kept(node.value) else node
+    )

@@ -78,15 +78,17 @@ def run_jax(model, inputs, cotangents):
     return outputs, gradients, torch_state_dict(model)
 
 
-def assert_each_close(actual, expected, tolerance, floor=0.0):
-    """Each array to a share of its own largest value, or of `floor` if that is more."""
+def assert_each_close(actual, expected, tolerance, noise=0.0):
+    """Each array to a share of its own largest value. One that is all `noise` must stay so."""
     assert actual.keys() == expected.keys()
     wrong = {}
     for name, theirs in expected.items():
         assert actual[name].shape == theirs.shape, name
         ours, theirs = np.asarray(actual[name], np.float64), theirs.astype(np.float64)
-        largest = max(np.abs(theirs[np.isfinite(theirs)]).max(initial=0), floor)
-        if not np.allclose(ours, theirs, rtol=0, atol=tolerance * largest):
+        largest = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
+        if not np.allclose(
+            ours, theirs, rtol=0, atol=noise if largest < noise else tolerance * largest
+        ):
             wrong[name] = float(np.abs(ours - theirs).max() / (largest or 1))
     assert not wrong, wrong
 
@@ -111,9 +113,9 @@ def assert_matches(net, *inputs, model=None, names=None, tolerance=1e-4):
 
 
 def assert_gradients_close(actual, expected, tolerance):
-    """A bias before a norm has a gradient of pure rounding, so the others set a floor."""
+    """A bias before a norm has a gradient of zero, of which both libraries give only rounding."""
     largest = max(np.abs(gradient).max(initial=0) for gradient in expected.values())
-    assert_each_close(actual, expected, tolerance, floor=1e-2 * largest)
+    assert_each_close(actual, expected, tolerance, noise=1e-5 * largest)
 
 
 def assert_same_output(model, net, *inputs):

@@ -92,7 +92,8 @@ def sentences():
     return tokens, (tokens > 0).astype(int)
 
 
-# Each network, and its inputs' shape or a function that makes them.
+# Each network, and its inputs' shape or a function that makes them. In a smaller volume the deepest
+# norms see so few values that they magnify rounding.
 NETWORKS = {
     "PlainConvUNet": (lambda: nnunet("PlainConvUNet", deep_supervision=True), VOLUME),
     "ResidualEncoderUNet": (lambda: nnunet("ResidualEncoderUNet"), VOLUME),
@@ -107,8 +108,8 @@ NETWORKS = {
         VOLUME,
     ),
     "DenseNet121": (lambda: monai("DenseNet121", 3, 1, 3, 8, 4), (2, 1, 32, 32, 64)),
-    "VNet": (lambda: monai("VNet", 3, 1, 3), (2, 1, 16, 16, 32)),
-    "SwinUNETR": (lambda: monai("SwinUNETR", 1, 3, feature_size=12), (1, 1, 32, 32, 64)),
+    "VNet": (lambda: monai("VNet", 3, 1, 3), (2, 1, 32, 32, 32)),
+    "SwinUNETR": (lambda: monai("SwinUNETR", 1, 3, feature_size=12), (1, 1, 64, 64, 64)),
     "EEGNet": (eegnet, (3, 8, 64)),
     "ConvLSTM": (lambda: ConvRecurrent(nn.LSTM, bidirectional=True), (3, 8, 32)),
     "ConvGRU": (lambda: ConvRecurrent(nn.GRU, bidirectional=False), (3, 8, 32)),
@@ -117,7 +118,36 @@ NETWORKS = {
 }
 
 
+def hugging_face(name, family, **sizes):
+    return getattr(transformers(), name)(getattr(transformers(), f"{family}Config")(**sizes))
+
+
+_TRANSFORMER = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+# Other families, whose outputs alone are compared.
+OTHERS = {
+    "AttentionUnet": (lambda: monai("AttentionUnet", 3, 1, 2, (4, 8, 16), (2, 2)), VOLUME),
+    "UNETR": (lambda: monai("UNETR", 1, 2, 32, 4, 24, 32, 2), (1, 1, 32, 32, 32)),
+    "EfficientNet": (lambda: monai("EfficientNetBN", "efficientnet-b0", False), (2, 3, 64, 64)),
+    "HighResNet": (lambda: monai("HighResNet"), (1, 1, 12, 12, 12)),
+    "VoxelMorph": (lambda: monai("VoxelMorph"), lambda: normal(*[(1, 1, 32, 32, 32)] * 2)),
+    "MedNeXt": (lambda: monai("MedNeXt", 3, 4), (1, 1, 32, 32, 32)),
+    "VarAutoEncoder": (
+        lambda: monai("VarAutoEncoder", 3, VOLUME[1:], 1, 4, (4, 8), (2, 2)),
+        VOLUME,
+    ),
+    "Wav2Vec2": (
+        lambda: hugging_face("Wav2Vec2ForCTC", "Wav2Vec2", **_TRANSFORMER, conv_dim=[8] * 7),
+        (2, 2000),
+    ),
+    "GPT2": (
+        lambda: hugging_face("GPT2LMHeadModel", "GPT2", **_TRANSFORMER),
+        lambda: sentences()[:1],
+    ),
+    "DINOv2": (lambda: hugging_face("Dinov2Model", "Dinov2", **_TRANSFORMER), (2, 3, 56, 70)),
+}
+
+
 def network(name):
-    build, inputs = NETWORKS[name]
+    build, inputs = (NETWORKS | OTHERS)[name]
     torch.manual_seed(0)
     return without_dropout(build()), inputs() if callable(inputs) else (normal(inputs),)

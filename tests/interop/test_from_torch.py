@@ -7,6 +7,7 @@ import pickle
 import subprocess
 import sys
 import threading
+import types
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ from flax import nnx
 
 from layerkit.interop import from_torch, load_torch, torch_state_dict
 from layerkit.relevance import explain
+from tests.relevance.zennit_peer import import_zennit
 from tests.support import assert_close, normal
 
 torch = pytest.importorskip("torch")
@@ -189,9 +191,27 @@ def test_orbax_and_load_torch(model, converted, tmp_path):
 
 
 def test_explain_names_layers_as_pytorch_does(model):
-    names = [layer.name for layer in explain(model, X).layers]
+    names = [layer.name for layer in jax.jit(explain)(model, X).layers]
     assert {"conv", "head/4"} <= set(names)
     assert any(name.startswith("head/0/") for name in names)
+
+
+def test_the_map_is_zennits():
+    zennit = import_zennit()
+    torch.manual_seed(0)
+    net = nn.Sequential(
+        *(nn.Conv3d(1, 4, 3, padding=1), nn.BatchNorm3d(4), nn.ReLU(), nn.MaxPool3d(2)),
+        *(nn.Conv3d(4, 4, 2), nn.BatchNorm3d(4), nn.ReLU(), nn.Flatten(), nn.Linear(32, 2)),
+    )
+    net, x = randomised(net).eval(), normal((2, 1, 6, 6, 6))
+    net[1].weight.data[0] *= -1
+    ours = jax.jit(lambda model: explain(model, x, target=1).relevance)(from_torch(net, x))
+    composite = zennit.composites.EpsilonPlus(
+        canonizers=[zennit.canonizers.SequentialMergeBatchNorm()]
+    )
+    with zennit.attribution.Gradient(net, composite) as attributor:
+        _, theirs = attributor(torch.tensor(x), lambda output: output.detach() * torch.eye(2)[1])
+    assert_close(ours, theirs.detach().numpy(), 1e-4)
 
 
 def test_shared_weights_stay_shared():
@@ -203,6 +223,15 @@ def test_shared_weights_stay_shared():
     assert model.first.weight is model.second.weight
     assert len(jax.tree.leaves(nnx.state(model, nnx.Param))) == 3
     assert_matches(net, X, model=model)
+
+
+def test_a_limit_on_the_weights_does_not_bar_jit_in_eval_mode():
+    def forward(m, x):
+        m.fc.weight.data = m.fc.weight.data.renorm(2, 0, 0.1)
+        return m.fc(x)
+
+    net = Calling(forward, fc=nn.Linear(6, 2)).eval()
+    assert_same_output(jax.jit(from_torch(net, X).__call__), net, X)
 
 
 def test_a_closure_over_the_model_uses_the_converted_weights():
@@ -332,6 +361,12 @@ def test_every_untranslatable_operation_is_listed(kind):
     ]
 
 
+def test_a_result_that_jax_cannot_hold_is_reported():
+    with pytest.warns(UserWarning, match="returns a SimpleNamespace.*None stands in its place"):
+        model = from_torch(Calling(lambda _, x: (x, types.SimpleNamespace(cache=x))), X)
+    assert model(X)[1] is None
+
+
 def test_a_backward_of_its_own_is_reported():
     class Reversal(torch.autograd.Function):
         forward = staticmethod(lambda _, x: x.clone())
@@ -357,11 +392,11 @@ def replaced_head():
 
 ERRORS = {
     "source is a OrderedDict.*load_torch": lambda: from_torch(small_net().state_dict(), X),
+    "convert that part": lambda: from_torch(nn.Sequential(nn.ReLU()), X)[0](X),
     r"rngs is 0": lambda: from_torch(nn.ReLU(), X, rngs=0),
     "weight has no value yet": lambda: from_torch(nn.LazyLinear(2), X),
     r"shape \[\][^$]*missing 1 required": lambda: from_torch(nn.ReLU()),
     "torch.where or torch.cond": lambda: from_torch(Calling(lambda _, x: x if x.sum() else -x), X),
-    "returns a object": lambda: from_torch(Calling(lambda _, x: (x, object())), X),
     "argument is a set": lambda: from_torch(nn.ReLU(), {1}),
     "cannot copy": lambda: from_torch(Calling(lambda _, x: x, lock=threading.Lock()), X),
     "0.weight .*Edit the PyTorch model": replaced_head,

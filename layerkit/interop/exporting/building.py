@@ -43,13 +43,8 @@ def build(source: Any, args: Any, kwargs: Any, rngs: nnx.Rngs | None) -> TorchMo
     is_known_plain = len(calls) > len(others) and not any(call.is_random for call in calls)
     if rngs is not None or not is_known_plain:
         _attach(model, "rngs", (nnx.Rngs(0) if rngs is None else rngs)["dropout"].fork())
-    if custom := sorted({name for call in calls for name in call.custom_gradients}):
-        warnings.warn(
-            f"from_torch: the backward of {', '.join(custom)} is not carried over. JAX "
-            "differentiates the forward, so gradients differ from PyTorch's if the two disagree. "
-            "Write such a rule with detach(), which is kept.",
-            stacklevel=3,
-        )
+    for caveat in sorted({caveat for call in calls for caveat in call.caveats}):
+        warnings.warn(f"from_torch: {caveat}", stacklevel=3)
     return model
 
 

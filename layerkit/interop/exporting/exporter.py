@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+from layerkit.acceleration import accelerate
 from layerkit.interop import trees
 from layerkit.interop.exporting import repairs
 from layerkit.interop.exporting.sources import Eager, blank, named_tensors
@@ -43,13 +44,14 @@ class Call:
       weight_names: the variables that are the program's first inputs.
       results: where its first outputs go.
       assigned_names: the variables that its other outputs replace.
+      caveats: where it differs from the source, for `from_torch` to warn of.
     """
 
     program: Program
     weight_names: Sequence[str]
     results: trees.Outline
     assigned_names: Sequence[str]
-    custom_gradients: set[str]
+    caveats: set[str]
 
     @property
     def is_random(self) -> bool:
@@ -71,7 +73,7 @@ class Call:
             outputs, written = self.program(arrays, key)
             return outputs, {i: value for i, value in written.items() if i < len(self.weight_names)}
 
-        return jax.jit(torch_module)
+        return jax.jit(accelerate(torch_module))
 
 
 class Exporter:
@@ -166,11 +168,12 @@ class Exporter:
             except Exception as error:
                 raise ValueError(_cannot_export(signature, error)) from error
         results, assigned, custom_gradients = flat.findings()
-        _check_results(results)
-        program, used = translate(exported, self._source.places)
+        opaque = [value for value in trees.statics(results) if not _is_plain(value)]
+        results = trees.keep_statics(results, _is_plain)
+        program, used = translate(exported, module, self._source.places)
         read = [name.removeprefix("source.") for name in used]
         read, assigned = ([names[self.aliases.get(n, n)] for n in own] for own in (read, assigned))
-        return Call(program, read, results, assigned, custom_gradients)
+        return Call(program, read, results, assigned, _caveats(custom_gradients, opaque))
 
 
 class _Flat(torch.nn.Module):
@@ -214,14 +217,20 @@ def _check_hashable(value: Any) -> None:
         ) from error
 
 
-def _check_results(results: trees.Outline) -> None:
-    for value in trees.statics(results):
-        if not isinstance(value, _PLAIN_VALUES):
-            raise TypeError(
-                f"from_torch: the source returns a {type(value).__name__}, which JAX cannot hold. "
-                "Return tensors, in tuples, lists, dicts or dataclasses. For a Hugging Face "
-                "model's cache, set model.config.use_cache = False."
-            )
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, _PLAIN_VALUES)
+
+
+def _caveats(custom_gradients: set[str], opaque: list[Any]) -> set[str]:
+    return {
+        f"the backward of {name} is not carried over. JAX differentiates its forward, so gradients "
+        "differ from PyTorch's if the two disagree. Write such a rule with detach(), which is kept."
+        for name in custom_gradients
+    } | {
+        f"the source returns a {type(value).__name__}, which JAX cannot hold, so None stands in "
+        "its place. Tuples, lists, dicts and dataclasses are kept."
+        for value in opaque
+    }
 
 
 def _cannot_export(signature: Signature, error: Exception) -> str:

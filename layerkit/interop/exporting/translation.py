@@ -27,7 +27,9 @@ _REGIONS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
 
 
 def translate(
-    exported: torch.export.ExportedProgram, places: Callable[[str], list[str]]
+    exported: torch.export.ExportedProgram,
+    source: torch.nn.Module,
+    places: Callable[[str], list[str]],
 ) -> tuple[Program, list[str]]:
     """The program, and the names of the parameters and buffers that are its first inputs."""
     translator = _Translator()
@@ -40,12 +42,19 @@ def translate(
             inputs.append(name)
         elif isinstance(constant := exported.constants[str(spec.target)], torch.Tensor):
             translator.constants[name] = to_numpy(constant)
-    outputs = translator.graph(exported.graph_module, placeholders, _Context())
+    outputs = translator.graph(exported.graph_module, placeholders, _Context(_scopes(source)))
     if translator.unknown:
         raise NotImplementedError(_complaint(translator.unknown, places))
     read = translator.names_read(outputs)
     weights = {path: name for path, name in weights.items() if name in read}
     return translator.program([*weights.values(), *inputs], outputs), list(weights)
+
+
+def _scopes(source: torch.nn.Module) -> dict[str, tuple[str, ...]]:
+    """From each path in the exported graph to the parts of that module's first name."""
+    first = {id(module): name for name, module in source.named_modules()}
+    paths = source.named_modules(prefix="source", remove_duplicate=False)
+    return {path: tuple(filter(None, first[id(module)].split("."))) for path, module in paths}
 
 
 def _complaint(unknown: dict[str, list[str]], places: Callable[[str], list[str]]) -> str:
@@ -64,6 +73,7 @@ def _complaint(unknown: dict[str, list[str]], places: Callable[[str], list[str]]
 class _Context:
     """Where a node runs. `origin` is the operation that it is a part of, if it was decomposed."""
 
+    scopes: dict[str, tuple[str, ...]]
     has_gradient: bool = True
     scope: tuple[str, ...] = ()
     origin: str | None = None
@@ -72,7 +82,7 @@ class _Context:
         stack = list(node.meta.get("nn_module_stack", {}).values())
         if self.origin or not stack:
             return self
-        return dataclasses.replace(self, scope=tuple(stack[-1][0].split(".")[1:]))
+        return dataclasses.replace(self, scope=self.scopes.get(stack[-1][0], self.scope))
 
 
 class _Translator:
