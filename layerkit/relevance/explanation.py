@@ -9,8 +9,8 @@ import numpy as np
 
 from layerkit._core.tables import table
 
-# A sound explanation's absolute sum grows too, where large contributions cancel. In the networks
-# of `benchmarks/faithfulness.py` and of the tests, it grows far less than this.
+# A sound explanation's absolute sum grows too, where large contributions cancel: 40 times in a
+# pretrained ResNet-18 under `Epsilon`. DistilBERT under `norm_shift="pass"` reaches a million.
 _MOST_GROWTH = 1000
 
 
@@ -107,10 +107,12 @@ def _blow_up(explanation: Explanation) -> list[str]:
         return [f"The relevance is not finite from {where}. Check x and the weights for NaN."]
     # A logit near zero is still a sum of large parts, so the last layer's growth does not count.
     sound = max(_size(explanation.start), sizes[-1][1])
-    largest = max(passed for _, passed, _ in sizes)
+    largest = _size(explanation.relevance)
     if largest <= _MOST_GROWTH * sound:
         return []
-    growths = [(passed / received, layer) for received, passed, layer in sizes if passed > sound]
+    # A layer that held next to nothing is not to blame, however much that grew.
+    floor = sound / _MOST_GROWTH
+    growths = [(passed / max(received, floor), layer) for received, passed, layer in sizes]
     factor, layer = max(growths, key=lambda pair: pair[0])
     if any(each.kind == "shift" and each.rule == "pass" for each in explanation.layers):
         remedy = 'Let the shifts absorb their share: norm_shift="absorb", and bias="absorb".'

@@ -49,6 +49,13 @@ def test_a_logit_near_zero_is_no_blow_up():
     assert "blown up" not in str(explained(lambda x: x @ ONES, np.float32([[1, -0.9999]])))
 
 
+def test_a_long_scan_is_no_blow_up():
+    def running_sum(x):
+        return jax.lax.scan(lambda total, step: (total + step, None), x[0], x)[0][None] * 2
+
+    assert "blown up" not in str(explained(running_sum, np.ones((4000, 1), np.float32)))
+
+
 def test_relevance_that_is_not_finite_is_reported():
     assert "not finite" in str(explain(lambda x: x @ ONES, np.float32([[1, np.nan]])))
 
