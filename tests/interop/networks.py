@@ -109,7 +109,7 @@ NETWORKS = {
     ),
     "DenseNet121": (lambda: monai("DenseNet121", 3, 1, 3, 8, 4), (2, 1, 32, 32, 64)),
     "VNet": (lambda: monai("VNet", 3, 1, 3), (2, 1, 32, 32, 32)),
-    "SwinUNETR": (lambda: monai("SwinUNETR", 1, 3, feature_size=12), (1, 1, 64, 64, 64)),
+    "SwinUNETR": (lambda: monai("SwinUNETR", 1, 3, feature_size=12), (1, 1, 32, 64, 64)),
     "EEGNet": (eegnet, (3, 8, 64)),
     "ConvLSTM": (lambda: ConvRecurrent(nn.LSTM, bidirectional=True), (3, 8, 32)),
     "ConvGRU": (lambda: ConvRecurrent(nn.GRU, bidirectional=False), (3, 8, 32)),

@@ -17,8 +17,8 @@ from tests.interop.networks import NETWORKS, OTHERS, network  # noqa: E402
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Using padding='same'")]
 
-# In float32, a ReLU whose input is within rounding of zero flips, and moves the gradients by 2%.
-GRADIENTS_IN_FLOAT64 = {"DenseNet121"}
+# In float32, a ReLU whose input is within rounding of zero flips, and moves their gradients.
+GRADIENTS_IN_FLOAT64 = {"DenseNet121", "SwinUNETR"}
 PRETRAINED = {"ResNet18", "DistilBERT"}
 
 
