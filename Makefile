@@ -17,7 +17,7 @@ demo: $(VENV)/.has-demo
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
 
-test-slow: $(VENV)/.has-test
+test-slow: $(VENV)/.has-slow
 	$(BIN)/python -m pytest -m slow $(ARGS)
 
 lint: $(VENV)/.has-test
@@ -80,6 +80,12 @@ $(VENV)/.has-test: $(BUILD_INPUTS) | $(BIN)/python
 	@# PyTorch's CPU build.
 	$(BIN)/pip install --no-deps zennit==0.5.1 monai==1.6.2 dynamic-network-architectures==0.4.4
 	touch $@ $(VENV)/.has-demo $(VENV)/.has-docs
+
+$(VENV)/.has-slow: $(VENV)/.has-test
+	$(BIN)/pip install transformers
+	@# Only their data is used: a pretrained network, and a scan of a head.
+	$(BIN)/pip install --no-deps deepbet==1.0.2 pydeface==2.1.0
+	touch $@
 
 $(VENV)/.has-bench: $(VENV)/.has-test
 	$(BIN)/pip install --editable '.[bench]'

@@ -16,6 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from layerkit._core.ordering import order_of, restore_order
+
 Model = Callable[..., Any]
 
 
@@ -41,12 +43,13 @@ def capture(model: Model, args: tuple[Any, ...]) -> Captured:
     splits = [_split(module) for module in modules.values()]
     entries, structure = jax.tree.flatten_with_path([state for state, _ in splits])
     traced = [index for index, (_, leaf) in enumerate(entries) if _is_array(leaf)]
+    order = order_of(modules)
 
     def step(arrays: Sequence[Any], x: Any) -> tuple[Any, list[Any]]:
         given = dict(zip(traced, arrays, strict=True))
         leaves = [given.get(index, leaf) for index, (_, leaf) in enumerate(entries)]
         states = zip(modules, splits, jax.tree.unflatten(structure, leaves), strict=True)
-        copies = {name: merge(state) for name, (_, merge), state in states}
+        copies = restore_order({name: merge(state) for name, (_, merge), state in states}, order)
         function, *others = (parts | _rebuilt(opened, copies)).values()
         output = function(x, *others)
         after = dict(jax.tree.leaves_with_path([_split(copy)[0] for copy in copies.values()]))

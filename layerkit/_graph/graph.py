@@ -174,6 +174,14 @@ class Graph:
                     origins[value] = None if index is None else operands[index]
         return [origins.get(value) for value in self.outputs]
 
+    def readers(self) -> dict[Value, list[Node]]:
+        """The equations that read each value, once for each operand that it is."""
+        found: dict[Value, list[Node]] = {}
+        for node in self.nodes:
+            for value in node.inputs:
+                found.setdefault(value, []).append(node)
+        return found
+
     def sole_consumers(self) -> dict[Value, Node]:
         """The equation that reads a value, for each value that is read just once."""
         readers: dict[Value, Node | None] = dict.fromkeys(self.outputs)

@@ -158,6 +158,7 @@ class _Custom:
     def _jvp(
         self, primals: Sequence[Array], tangents: Sequence[Any]
     ) -> tuple[list[Array], list[Any]]:
+        self._learn_results(primals)
         moving = [
             i for i, t in enumerate(tangents) if type(t) is not SymbolicZero and _is_inexact(t)
         ]
@@ -173,7 +174,9 @@ class _Custom:
 
     def _forward(self, *primals: Any) -> tuple[list[Array], Any]:
         moving = [i for i, p in enumerate(primals) if p.perturbed and _is_inexact(p.value)]
-        inputs = _join([primal.value for primal in primals], self.layouts)
+        values = [primal.value for primal in primals]
+        self._learn_results(values)
+        inputs = _join(values, self.layouts)
         outputs, pullback = self._accelerated(derivative(self.node, moving), inputs, [])
         residuals, tree = jax.tree.flatten(pullback, _is_view)
         arrays, layouts = _split(residuals)
@@ -195,6 +198,11 @@ class _Custom:
             for index, gradient in zip(moving, gradients, strict=True)
         }
         return tuple(map(stored.get, range(len(self.layouts))))
+
+    def _learn_results(self, arrays: Sequence[Array]) -> None:
+        """Under `disable_jit`, JAX calls a rule without ever calling the body."""
+        if not self.results:
+            jax.eval_shape(self._body, *arrays)
 
     def _as_body_does(self, held: Sequence[Any]) -> list[Array]:
         return [_stored(each, *how) for each, how in zip(held, self.results, strict=True)]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-from flax import nnx
+from flax import linen, nnx
 
 from layerkit.acceleration import execution, state
 
@@ -45,12 +45,19 @@ def accelerate(function: Function) -> Function:
         raise TypeError(
             f"accelerate: function must be callable, got {type(function).__name__}. {remedy}"
         )
+    owner = getattr(function, "__self__", function)
+    if isinstance(owner, linen.Module) and owner.scope is not None and owner.scope.mutable:
+        raise TypeError(
+            f"accelerate: function is a bound {type(owner).__name__} that may change its "
+            "variables. Accelerate the apply of the outermost module."
+        )
     result: Any
     if isinstance(function, nnx.Pytree):
-        result = _sharing_attributes(_accelerated_class(type(function)), function)
+        # Whatever is done to either object later, such as `eval()`, is done to both.
+        result = _with_attributes(_accelerated_class(type(function)), vars(function))
     elif _is_function(function):
 
-        @functools.wraps(function, updated=())
+        @functools.wraps(function, updated=["__dict__"] if inspect.isfunction(function) else [])
         def result(*args: Any, **kwargs: Any) -> Any:
             return _call(function, args, kwargs)
 
@@ -83,7 +90,7 @@ def _accelerated_class(original: type) -> type:
         return _call(lambda self, *a, **k: original.__call__(self, *a, **k), (self, *args), kwargs)
 
     def reduce(self: Any, _: int) -> tuple[Any, ...]:
-        return accelerate, (_sharing_attributes(original, self),)
+        return accelerate, (_with_attributes(original, dict(vars(self))),)
 
     members = {"__call__": call, "__reduce_ex__": reduce, "_unaccelerated": None}
     members |= {key: getattr(original, key) for key in ("__module__", "__qualname__", "__doc__")}
@@ -91,11 +98,23 @@ def _accelerated_class(original: type) -> type:
     return type(original)(original.__name__, (original,), members, pytree=is_pytree)
 
 
-def _sharing_attributes(kind: type, module: Any) -> Any:
-    """Whatever is done to either object later, such as `eval()`, is done to both."""
-    twin: Any = object.__new__(kind)
-    object.__setattr__(twin, "__dict__", vars(module))
-    return twin
+def _with_attributes(kind: type, attributes: dict[str, Any]) -> Any:
+    module: Any = object.__new__(kind)
+    object.__setattr__(module, "__dict__", attributes)
+    return module
+
+
+def _call_keras(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Keras keeps its state in variables of its own, where a trace must leave nothing behind."""
+    if not model.built:
+        return model(*args, **kwargs)
+    variables = model.non_trainable_variables
+    weights, before = ([v.value for v in each] for each in (model.trainable_variables, variables))
+    result, after = _call(model.stateless_call, (weights, before, *args), kwargs)
+    for variable, old, new in zip(variables, before, after, strict=True):
+        if new is not old:
+            variable.assign(new)
+    return result
 
 
 @jax.tree_util.register_pytree_node_class
@@ -106,7 +125,8 @@ class _Accelerated:
         self._function = function
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return _call(self._function, args, kwargs)
+        is_keras = hasattr(self._function, "stateless_call")
+        return (_call_keras if is_keras else _call)(self._function, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

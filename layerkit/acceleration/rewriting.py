@@ -31,7 +31,9 @@ def find_replacements(graph: Graph) -> list[Replacement]:
     biased = {layer.last.output for layer in found}
     scalings = scaling.find(graph, biased | {layer.inputs[0] for layer in sums})
     # Two convolutions whose results are added may each take the other's for its bias.
-    return list({layer.last: layer for layer in [*scalings, *sums, *found]}.values())
+    layers = {layer.last: layer for layer in [*scalings, *sums, *found]}
+    # What is made of Python numbers alone promotes differently from a kernel's result.
+    return [layer for last, layer in layers.items() if not last.output.aval.weak_type]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,11 +41,13 @@ class Rewriter:
     """`note(layer, reason)` learns of each layer, and of why it stays as it is if it does."""
 
     note: Callable[[Replacement, str | None], None] = lambda layer, reason: None
-    _found: dict[Graph, list[Replacement]] = dataclasses.field(default_factory=dict)
+    _has_layers: dict[Graph, bool] = dataclasses.field(default_factory=dict)
 
     def changes(self, graph: Graph) -> bool:
         """Whether it, a body in it or a custom derivative in it may hold a layer."""
-        return bool(self._replacements(graph)) or any(
+        if graph not in self._has_layers:
+            self._has_layers[graph] = bool(find_replacements(graph))
+        return self._has_layers[graph] or any(
             node.primitive.name == "layerkit_op"
             or calls.hides_code(node)
             or any(map(self.changes, node.bodies))
@@ -52,7 +56,8 @@ class Rewriter:
 
     def run(self, graph: Graph, inputs: Sequence[Any]) -> list[Any]:
         """Takes and returns arrays or views."""
-        layers = {layer.last: layer for layer in self._replacements(graph)}
+        # They are found anew for each run, since they may keep what that run has computed.
+        layers = {layer.last: layer for layer in find_replacements(graph)}
         # Where types name shardings, a transpose or a reshape of ours could be refused.
         mesh = sharding.explicit_mesh(value.aval for value in graph.values())
 
@@ -75,11 +80,6 @@ class Rewriter:
 
         covered = {node for layer in layers.values() for node in layer.covers}
         return Evaluation(compute).evaluate(graph, inputs, covered)
-
-    def _replacements(self, graph: Graph) -> list[Replacement]:
-        if graph not in self._found:
-            self._found[graph] = find_replacements(graph)
-        return self._found[graph]
 
 
 def _on_mesh(layer: Replacement, arrays: Sequence[Any]) -> jax.Array:

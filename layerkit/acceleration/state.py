@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 
 from layerkit._core.capture import Finder, is_nnx
+from layerkit._core.ordering import order_of, restore_order
 
 
 class Call:
@@ -18,7 +19,8 @@ class Call:
         self._tag = tag
         finder = Finder(nnx_only=True)
         rebuild = finder.open(function, "function")
-        leaves, tree = jax.tree.flatten((finder.modules, function, args, kwargs), is_nnx)
+        parts = finder.modules, function, args, kwargs
+        (leaves, tree), order = jax.tree.flatten(parts, is_nnx), order_of(parts)
         with nnx.split_context(tag) as context:
             structure, state = context.split(list(filter(is_nnx, leaves)))
         self._before = nnx.to_flat_state(state)
@@ -29,7 +31,8 @@ class Call:
             with nnx.merge_context(tag, True) as context:
                 copies = context.merge(structure, state)
             before = nnx.graphdef(copies)
-            modules, copy, args, kwargs = jax.tree.unflatten(tree, _with_nnx(others, copies))
+            parts = jax.tree.unflatten(tree, _with_nnx(others, copies))
+            modules, copy, args, kwargs = restore_order(parts, order)
             result = (rebuild(modules) if rebuild else copy)(*args, **kwargs)
 
             results, self._result_tree = jax.tree.flatten(result, is_nnx)
@@ -39,6 +42,7 @@ class Call:
                 self._structure, state = context.split([*copies, *returned])
             outputs, self._fill = _take_arrays((state, _without_nnx(results)), _is_traced)
             self._returned = len(returned)
+            self._orders = order_of([*copies, *returned]), order_of(result)
             return outputs
 
         self.jaxpr = jax.make_jaxpr(pure)(*self.arrays)
@@ -59,12 +63,13 @@ class Call:
         returned = []
         if self._is_restructured or not all(isinstance(old, nnx.Variable) for old, _ in changed):
             with nnx.merge_context(self._tag, False) as context:
-                objects = context.merge(self._structure, state)
+                objects = restore_order(context.merge(self._structure, state), self._orders[0])
             returned = objects[len(objects) - self._returned :]
         else:
             for variable, new in changed:
                 variable.set_raw_value(new.get_raw_value())
-        return jax.tree.unflatten(self._result_tree, _with_nnx(results, returned))
+        result = jax.tree.unflatten(self._result_tree, _with_nnx(results, returned))
+        return restore_order(result, self._orders[1])
 
 
 @contextlib.contextmanager
@@ -93,8 +98,9 @@ def _is_traced(leaf: Any) -> bool:
 
 
 def _is_array(leaf: Any) -> bool:
+    # NumPy's integers and bools stay as they are: a function may use them as shapes or as masks.
     if isinstance(leaf, np.ndarray | np.generic):
-        return jax.dtypes.issubdtype(leaf.dtype, np.number) or leaf.dtype == bool
+        return jax.dtypes.issubdtype(leaf.dtype, np.inexact)
     return isinstance(leaf, jax.Array)
 
 

@@ -182,6 +182,67 @@ def test_an_equinox_module_stays_a_pytree():
     assert_close(gradient(model), gradient(original))
 
 
+def test_a_keras_model_is_called_as_it_is():
+    os.environ["KERAS_BACKEND"] = "jax"
+    norms = [pytest.importorskip("keras").layers.BatchNormalization() for _ in range(2)]
+    for _ in range(2):
+        assert_close(accelerate(norms[0])(X, training=True), norms[1](X, training=True))
+    assert_close(*(norm.get_weights() for norm in norms))
+
+
+def test_a_bound_linen_module_that_may_change_is_refused():
+    model = LinenNetwork()
+    variables = jax.eval_shape(lambda: model.init(jax.random.key(0), X, False))
+    with pytest.raises(TypeError, match="Accelerate the apply"):
+        accelerate(model.bind(variables, mutable=["batch_stats"]))
+
+
+class InOrder(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.layers = nnx.Dict({name: nnx.Linear(2, 2, rngs=rngs) for name in ("stem", "head")})
+
+    def __call__(self, x):
+        self.seen = nnx.Intermediate(x)
+        return functools.reduce(lambda x, layer: layer(x), self.layers.values(), x)
+
+
+def test_dicts_keep_their_order():
+    @accelerate
+    def function(scans, **more):
+        return {"z": jnp.stack([*scans.values(), *more.values()]), "a": None}
+
+    result = function({"t2": X, "t1": 2 * X}, pet=3 * X, ct=4 * X)
+    assert list(result) == ["z", "a"]
+    assert_close(result["z"], np.stack([X, 2 * X, 3 * X, 4 * X]))
+    model, expected = InOrder(), InOrder()(X)
+    assert_close(accelerate(model)(X), expected)
+    assert list(model.layers) == ["stem", "head"]
+    assert_close(explain(model, X).output, expected)
+
+
+def test_a_shallow_copy_has_attributes_of_its_own():
+    model = accelerate(Network())
+    copy.copy(model).factor = 2.0
+    assert model.factor == 1.0
+
+
+def test_numpy_masks_and_shapes_stay_usable():
+    function = accelerate(lambda x, mask, shape: x[mask].reshape(shape))
+    mask = np.array([True, False])
+    assert_close(function(X, mask, np.array([36, 2])), X[0].reshape(36, 2))
+
+
+def test_gradients_without_jit_and_without_leaks():
+    def loss(x):
+        return jax.nn.relu(jax.nn.standardize(nn.max_pool(x, (2, 2)), (0, 1, 2)).T).sum()
+
+    with jax.disable_jit():
+        assert_close(jax.grad(accelerate(loss))(X), jax.grad(loss)(X))
+    with jax.checking_leaks():
+        jax.eval_shape(jax.grad(accelerate(loss)), X)
+
+
 def test_what_is_not_an_array_is_static():
     @accelerate
     def function(x, axis, *, name):

@@ -115,7 +115,7 @@ def sum_of(squares):
         ),
         (
             lambda: by_hand(
-                lambda x, m, d: (m - x) / lax.stop_gradient(sum_of((x - 2 * m) ** 2.0))
+                lambda x, m, d: (m - x) / lax.stop_gradient(sum_of((x - 2 * m) ** 2.0)) ** 0.5
             ),
             NORM,
         ),
@@ -154,8 +154,33 @@ def test_a_norm_across_a_named_axis():
 
 
 def test_a_large_mean_does_not_spoil_the_variance():
-    variance = accelerate(lambda x: x.var((0, 1, 2)))(3000 + X)
-    assert_close(variance, np.float64(3000 + X).var((0, 1, 2)), 1e-4)
+    deviation = accelerate(lambda x: x.std((0, 1, 2)))(3000 + X)
+    assert_close(deviation**2, np.float64(3000 + X).var((0, 1, 2)), 1e-4)
+
+
+def test_the_sums_of_a_dice_score_stay_exact():
+    def counts(mask):
+        return mask.sum((0, 1, 2)), (mask**2).sum((0, 1, 2)), jnp.sqrt((mask**2).sum((0, 1, 2)))
+
+    mask = np.float32(X > 0.3)
+    assert replaced(counts, mask) == []
+    np.testing.assert_array_equal(accelerate(counts)(mask)[0], mask.sum((0, 1, 2)))
+
+
+def test_a_long_run_of_scales():
+    def function(x, scale):
+        for _ in range(300):
+            x = (x - scale) * scale
+        return x
+
+    assert jax.eval_shape(accelerate(function), X, X[:1, :, :1, :1]).shape == X.shape
+
+
+def test_what_is_made_of_python_numbers_stays_weakly_typed():
+    def function(x):
+        return x * nn.max_pool(jnp.broadcast_to(1.0, X.shape), (1, 1))
+
+    assert jax.eval_shape(accelerate(function), X.astype(jnp.float16)).dtype == jnp.float16
 
 
 def resize(size, method, **options):

@@ -3,16 +3,16 @@
 import collections
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from layerkit._core.dispatch import Backend
-from layerkit._graph import numbers
+from layerkit._graph import numbers, operations
 from layerkit._graph.axes import varying_axes
-from layerkit._graph.graph import Graph, Value
+from layerkit._graph.graph import Graph, Node, Value
 from layerkit.acceleration import layout
 from layerkit.acceleration.norms.rows import backend, choose_rows, keep_shape, without
 from layerkit.acceleration.replacement import DeclinedError, Replacement
@@ -22,10 +22,22 @@ from layerkit.norm.definition import NormSpec
 
 Array = jax.Array
 
+# What a norm does to its statistics, and in how many steps at most.
+_ON_STATISTICS = {*operations.ELEMENTWISE, *operations.MOVES, "reduce_sum"}
+_STEPS_TO_MEAN, _STEPS_TO_ROOT = 4, 24
+
 
 def find(graph: Graph) -> Iterator[Replacement]:
-    """The sums of each tensor that has both its entries and its squares summed over some axes."""
-    sums = collections.defaultdict(list)
+    """The sums of each tensor that has its mean and its deviation taken over some axes.
+
+    The kernel finds a sum by way of the mean. Other sums, such as the counts in a Dice score, may
+    have to be exact, and stay as they are.
+    """
+    sums, readers = collections.defaultdict(list), graph.readers()
+
+    def lead_to(nodes: Sequence[Node], names: Container[str], steps: int) -> bool:
+        return all(_leads_to(node.output, names, steps, readers) for node in nodes)
+
     for node in graph.nodes:
         if (
             node.name == "reduce_sum"
@@ -46,7 +58,11 @@ def find(graph: Graph) -> Iterator[Replacement]:
                 and axes.isdisjoint(varying_axes(centre))
             ):
                 inputs, covers = [x, centre], [*covers, centring]
-        if (key := (inputs[0], axes)) not in sums:
+        if (
+            (key := (inputs[0], axes)) not in sums
+            or not lead_to(sums[key], ("div", "mul"), _STEPS_TO_MEAN)
+            or not any(lead_to([n], ("sqrt", "rsqrt", "pow"), _STEPS_TO_ROOT) for n in nodes)
+        ):
             continue
         if key not in found:
             found[key] = _Moments(tuple(sorted(axes)))
@@ -55,6 +71,19 @@ def find(graph: Graph) -> Iterator[Replacement]:
             yield Replacement(
                 "norm statistics", node, node, inputs, found[key].sum_of_squares, covers
             )
+
+
+def _leads_to(
+    value: Value, names: Container[str], steps: int, readers: Mapping[Value, Sequence[Node]]
+) -> bool:
+    values = {value}
+    for _ in range(steps):
+        nodes = {node for value in values for node in readers.get(value, ())}
+        if any(node.name in names for node in nodes):
+            return True
+        passed = (n for n in nodes if n.name in _ON_STATISTICS or n.name.startswith("psum"))
+        values = {output for node in passed for output in node.outputs}
+    return False
 
 
 def _squared(value: Value) -> Value | None:

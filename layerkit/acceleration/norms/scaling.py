@@ -22,6 +22,9 @@ from layerkit.norm.definition import NormSpec
 
 Array = jax.Array
 
+# No norm has more steps, and a declined run is evaluated by recursion.
+_LONGEST_RUN = 16
+
 
 class _Step(NamedTuple):
     """A transpose or a reshape by `axes`, or arithmetic whose operand at `small` is small."""
@@ -39,7 +42,7 @@ def find(graph: Graph, ends: Container[Value]) -> Iterator[Replacement]:
             continue
         run: dict[Node, _Step] = {}
         node: Node | None = last
-        while node and (step := _step(node)):
+        while node and len(run) < _LONGEST_RUN and (step := _step(node)):
             run = {node: step} | run
             source = node.inputs[int(step.small == 0)]
             is_shared = node is not last and node.output not in consumers
