@@ -83,7 +83,9 @@ def moved_axis(node: Node, value: Value, axis: int) -> int | None:
     if operations.is_reshape(node):
         before = math.prod(old[:axis])
         fits = [i for i, n in enumerate(new) if n == old[axis] and math.prod(new[:i]) == before]
-        # Several fit only if there is one channel. It stays as near to its place as it can.
+        # Several fit only if there is one channel. It stays as near to its place as it can, and is
+        # never taken for a batch of one.
+        fits = [i for i in fits if i or old[axis] != 1]
         return min(fits, key=lambda i: abs(i - axis), default=None)
     return axis if len(old) == len(new) else None
 

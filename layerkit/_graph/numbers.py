@@ -16,13 +16,14 @@ _DEEPEST = 32
 
 ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "sqrt", "abs")},
-    **{name: getattr(np, name) for name in ("square", "floor")},
+    **{name: getattr(np, name) for name in ("square", "floor", "exp2", "log2", "cbrt")},
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "pow")},
     **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     **dict.fromkeys(COPIES, lambda x, *_: x),
     "div": np.divide,
     "max": np.maximum,
     "min": np.minimum,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
     "logistic": lambda x: 1 / (1 + np.exp(-x)),
     "erf": np.vectorize(math.erf),
     "erfc": np.vectorize(math.erfc),

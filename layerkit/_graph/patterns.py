@@ -1,18 +1,33 @@
 """Recognises what several equations compute together, starting from the last of them."""
 
+import math
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
+
+import numpy as np
 
 from layerkit._graph import numbers, operations
 from layerkit._graph.graph import Node, Value
 from layerkit._graph.operations import COPIES
 
 VIEWS = COPIES | {"reshape", "squeeze", "broadcast_in_dim", "transpose"}
+_EXPONENTS = {"square": 2, "sqrt": 0.5, "rsqrt": -0.5, "cbrt": 1 / 3}
+POWERS = frozenset({*_EXPONENTS, "pow", "integer_pow"})
 
 
 class Softmax(NamedTuple):
+    """The softmax of `rate · logits`."""
+
     logits: Value
     axes: tuple[int, ...]
+    rate: float
+
+
+class Exponential(NamedTuple):
+    """`exp(rate · argument)`."""
+
+    argument: Value
+    rate: float
 
 
 def source(value: Value, through: Collection[str] = COPIES) -> Value:
@@ -25,19 +40,28 @@ def source(value: Value, through: Collection[str] = COPIES) -> Value:
     return value
 
 
+def exponential(value: Value) -> Exponential | None:
+    """Matches `exp(z)`, `exp2(z)` and `c ** z`."""
+    if node := value.made_by("exp", "exp2"):
+        return Exponential(node.inputs[0], 1 if node.name == "exp" else math.log(2))
+    if (node := value.made_by("pow")) and (base := _literal(node.inputs[0]) or 0) > 0:
+        return Exponential(node.inputs[1], math.log(base))
+    return None
+
+
 def softmax(node: Node) -> Softmax | None:
     """Matches `exp(z) / Σ exp(z)`, and the exponential of a log-softmax."""
-    if node.name == "exp":
-        argument = source(node.inputs[0]).producer
+    if raised := exponential(node.output):
+        argument = source(raised.argument).producer
         return log_softmax(argument) if argument else None
     if node.name != "div":
         return None
-    exponential = source(node.inputs[0], COPIES | {"select_n"}).made_by("exp")
+    raised = exponential(source(node.inputs[0], COPIES | {"select_n"}))
     total = source(node.inputs[1], VIEWS | {"add", "max"}).made_by("reduce_sum")
     summed = total and _summed_exponential(total)
-    if not (exponential and total and summed and summed.inputs == exponential.inputs):
+    if not (raised and total and summed == raised):
         return None
-    return _along(total, node, exponential.inputs[0])
+    return _along(total, node, raised.argument, raised.rate)
 
 
 def log_softmax(node: Node) -> Softmax | None:
@@ -47,39 +71,48 @@ def log_softmax(node: Node) -> Softmax | None:
     normalizer = source(node.inputs[1], VIEWS)
     shifted_back = normalizer.made_by("add")
     for term in shifted_back.inputs if shifted_back else [normalizer]:
-        logarithm = source(term, VIEWS).made_by("log")
+        # `jnp.log2` is a scaled `log` in some versions of JAX.
+        logarithm = source(term, VIEWS | {"div"}).made_by("log", "log2")
         total = logarithm and source(logarithm.inputs[0], VIEWS | {"abs"}).made_by("reduce_sum")
-        exponential = total and _summed_exponential(total)
-        if total and exponential:
+        raised = total and _summed_exponential(total)
+        if total and raised and _undoes(source(term, VIEWS), raised.rate):
             summed, given = (
                 source(_unshifted(value), COPIES | {"select_n"})
-                for value in (exponential.inputs[0], node.inputs[0])
+                for value in (raised.argument, node.inputs[0])
             )
-            return _along(total, node, node.inputs[0]) if summed is given else None
+            return _along(total, node, node.inputs[0], raised.rate) if summed is given else None
     return None
 
 
-def _summed_exponential(total: Node) -> Node | None:
-    return source(total.inputs[0], COPIES | {"select_n"}).made_by("exp")
+def _undoes(logarithm: Value, rate: float) -> bool:
+    """Whether a logarithm has the base `exp(rate)`."""
+    node = source(logarithm, VIEWS | {"div"}).producer
+    assert node
+    unit = numbers.entrywise(logarithm, {node.inputs[0]: np.exp(np.float64(rate))})
+    return unit is not None and math.isclose(unit, 1, rel_tol=1e-3)
+
+
+def _summed_exponential(total: Node) -> Exponential | None:
+    return exponential(source(total.inputs[0], COPIES | {"select_n"}))
 
 
 def sums_exponentials(value: Value) -> bool:
     """Matches a sum or a mean of exponentials."""
     total = source(value, VIEWS | {"div", "mul"}).made_by("reduce_sum", "add")
-    return bool(total and source(total.dependents[0]).made_by("exp"))
+    return bool(total and exponential(source(total.dependents[0])))
 
 
 def sums_shifted_exponentials(node: Node) -> bool:
     """Matches `Σ exp(z − max(z))`, whose largest term has an exponent of zero to divide by."""
-    exponential = _summed_exponential(node) if node.name == "reduce_sum" else None
-    return bool(exponential and _unshifted(exponential.inputs[0]) is not exponential.inputs[0])
+    raised = _summed_exponential(node) if node.name == "reduce_sum" else None
+    return bool(raised and _unshifted(raised.argument) is not raised.argument)
 
 
-def _along(total: Node, last: Node, shifted: Value) -> Softmax | None:
+def _along(total: Node, last: Node, shifted: Value, rate: float) -> Softmax | None:
     logits = _unshifted(shifted)
     if not logits.dependent or logits.shape != last.output.shape:
         return None
-    return Softmax(logits, tuple(map(int, total.params["axes"])))
+    return Softmax(logits, tuple(map(int, total.params["axes"])), rate)
 
 
 def _unshifted(value: Value) -> Value:
@@ -133,7 +166,7 @@ def is_square(node: Node) -> bool:
     if node.name in ("mul", "dot_general"):
         same = source(node.inputs[0]) is source(node.inputs[1])
         return same and (node.name == "mul" or _is_inner_product(node))
-    return node.name == "square" or _exponent(node) == 2
+    return exponent(node) == 2
 
 
 def _is_inner_product(node: Node) -> bool:
@@ -142,15 +175,17 @@ def _is_inner_product(node: Node) -> bool:
 
 
 def is_root(node: Node) -> bool:
-    return node.name in ("sqrt", "rsqrt") or _exponent(node) in (0.5, -0.5)
+    return exponent(node) in (0.5, -0.5)
 
 
-def _exponent(node: Node) -> float | None:
+def exponent(node: Node) -> float | None:
+    """The number that it raises its first operand to, if it does."""
     if node.name == "integer_pow":
         return node.params["y"]
-    if node.name != "pow":
-        return None
-    exponent = node.inputs[1]
-    while step := exponent.made_by(*VIEWS):
-        exponent = step.inputs[0]
-    return numbers.literal(exponent)
+    return _literal(node.inputs[1]) if node.name == "pow" else _EXPONENTS.get(node.name)
+
+
+def _literal(value: Value) -> float | None:
+    while step := value.made_by(*VIEWS):
+        value = step.inputs[0]
+    return numbers.literal(value)

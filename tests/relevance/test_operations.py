@@ -231,6 +231,14 @@ def test_unpooling_follows_the_data():
         lambda z: jnp.exp(jax.nn.softplus(z) * -jnp.exp(SCALE)),
         lambda z: jnp.exp(jnp.einsum("ni,k->nik", jax.nn.softplus(z), -np.ones(1)))[..., 0],
         lambda z: jnp.exp(-jax.nn.softplus(SCALE) * jax.nn.sigmoid(z)),
+        lambda z: jax.nn.sigmoid(z) ** jax.nn.softplus(z[::-1]),
+        lambda z: jax.nn.sigmoid(SCALE[0])[None] ** (8 * jax.nn.sigmoid(z)),
+        lambda z: jax.nn.sigmoid(SCALE) ** jnp.abs(z),
+        lambda z: 0.9 ** jax.nn.softplus(z),
+        lambda z: jnp.exp2(-jax.nn.softplus(z)),
+        lambda z: jnp.exp(jax.nn.log_sigmoid(z) * jax.nn.sigmoid(z[::-1])),
+        lambda z: jnp.sqrt(1 - (jax.nn.sigmoid(SCALE) ** jax.nn.sigmoid(z)) ** 2 + 1e-6),
+        lambda z: jnp.sqrt(jnp.maximum(1 - jnp.exp(-(SCALE**2) * jax.nn.sigmoid(z)), 1e-6)),
     ],
 )
 def test_a_gate_leaves_all_to_the_signal(gate):
@@ -239,7 +247,10 @@ def test_a_gate_leaves_all_to_the_signal(gate):
 
 @pytest.mark.parametrize(
     "factor",
-    [jnp.tanh, lambda z: jnp.clip(z, 0, 1), jax.nn.softplus, lambda z: jnp.exp(jax.nn.softplus(z))],
+    [
+        *(jnp.tanh, lambda z: jnp.clip(z, 0, 1), jax.nn.softplus),
+        *(lambda z: jnp.exp(jax.nn.softplus(z)), lambda z: 2 ** jax.nn.softplus(z)),
+    ],
 )
 def test_other_products_give_half_each(factor):
     result = relevance_of(lambda x: factor(x[0]) * x[1], (X, BIAS))

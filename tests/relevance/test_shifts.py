@@ -85,6 +85,50 @@ def test_a_padded_grouped_convolution_gains_less_bias_at_its_border():
     assert_close(result.relevance, expected.relevance, 1e-9)
 
 
+def channels_last(h, kernel, padding):
+    numbers = ("NWC", "OIW", "NWC")
+    return lax.conv_general_dilated(h, kernel, (1,), padding, dimension_numbers=numbers)
+
+
+def one_sample_at_a_time(h, kernel):
+    def conv(h):
+        h = jnp.pad(h.T, ((0, 0), (2, 1)))
+        return lax.conv_general_dilated(h[None], kernel, (1,), "VALID")[0].T
+
+    return jax.vmap(conv)(h)
+
+
+@pytest.mark.parametrize("rule", [ZPlus(), Flat(), ZBox(-9.0, 9.0)], ids=repr)
+@pytest.mark.parametrize(
+    "padded",
+    [
+        lambda h, kernel: channels_last(jnp.pad(h, ((0, 0), (2, 1), (0, 0))), kernel, "VALID"),
+        lambda h, kernel: channels_last(jnp.pad(h, ((0, 0), (1, 0), (0, 0))), kernel, [(1, 1)]),
+        one_sample_at_a_time,
+    ],
+)
+def test_a_shift_folds_across_a_pad_of_zeros(padded, rule):
+    x, kernel = normal((2, 5, 4), (3, 4, 3), dtype=float)
+    result, expected = (
+        explained(
+            lambda x, f=f: f(nnx.relu(x @ W1) * SCALE[None] + SHIFT[None], kernel), x, rules=rule
+        )
+        for f in (padded, lambda h, kernel: channels_last(h, kernel, [(2, 1)]))
+    )
+    assert kinds(result) == ["dense", "activation", "conv"]
+    assert_close(result.relevance, expected.relevance, 1e-9)
+
+
+@pytest.mark.parametrize(("axis", "value"), [(1, 1.0), (2, 0.0)])
+def test_a_shift_folds_across_no_other_pad(axis, value):
+    def model(x):
+        widths = [(0, int(each == axis)) for each in range(3)]
+        h = jnp.pad(nnx.relu(x @ W1) * SCALE[None] + SHIFT[None], widths, constant_values=value)
+        return channels_last(h, np.ones((1, h.shape[2], 2)), "VALID")
+
+    assert kinds(explained(model, X[None])) == ["dense", "activation", "shift", "pad", "conv"]
+
+
 def test_zbox_keeps_the_bounds_of_the_layers_own_input():
     def model(x):
         return (nnx.relu(x @ W1) * SCALE + SHIFT) @ W2

@@ -17,6 +17,13 @@ from tests.support import assert_close, normal
 X, W = np.array([[2.0, 1.0]], np.float32), np.array([[-1.0], [1.0]], np.float32)
 
 
+def in_base(exponential, z):
+    """The first entry of a softmax over `z` and zero."""
+    logits = jnp.hstack([z, 0 * z])
+    raised = exponential(logits - logits.max(1, keepdims=True))
+    return (raised / raised.sum(1, keepdims=True))[:, :1]
+
+
 @pytest.mark.parametrize(
     ("final", "factor"),
     [
@@ -38,6 +45,20 @@ X, W = np.array([[2.0, 1.0]], np.float32), np.array([[-1.0], [1.0]], np.float32)
         (lambda z, _: softplus(z) + 1e-3, 1),
         (lambda z, _: jnp.log1p(jnp.exp(z.astype(jnp.float16))), 1),
         (lambda z, _: jnp.exp(z), 1),
+        (lambda z, _: jnp.exp2(z), np.log(2)),
+        (lambda z, _: 10**z, np.log(10)),
+        (lambda z, _: 0.5**z, np.log(0.5)),
+        (lambda z, _: np.float32([[3]]) ** z, np.log(3)),
+        (lambda z, _: 1 / (1 + jnp.exp2(-z)), 1),
+        (lambda z, _: in_base(jnp.exp2, z), np.log(2)),
+        (lambda z, _: in_base(lambda z: 10**z, z), np.log(10)),
+        (lambda z, _: jnp.exp2(z - jnp.log2(jnp.exp2(z).sum(1, keepdims=True))), np.log(2)),
+        (lambda z, _: jnp.sqrt(in_base(jnp.exp, z)), 0.5),
+        (lambda z, _: in_base(jnp.exp, z) ** 2, 2),
+        (lambda z, _: jnp.exp(z) ** 1.5, 1.5),
+        (lambda z, _: sigmoid(z) ** np.float32([[3]]), 3),
+        (lambda z, _: (1 - sigmoid(z)) ** 3, -3),
+        (lambda z, twin: jnp.sqrt(sigmoid(z) * sigmoid(twin)), 1),
     ],
 )
 def test_a_probability_or_a_rate_has_the_logits_signs(final, factor):
@@ -50,6 +71,7 @@ def test_a_probability_or_a_rate_has_the_logits_signs(final, factor):
     "final",
     [
         jax.nn.silu,
+        lambda z: (sigmoid(z) - 0.4) ** 2,
         lambda z: z + sigmoid(z[::-1]),
         lambda z: jnp.where(z > 0, z, jnp.exp(z) - 1),
         lambda z: jax.nn.relu(z + 5),
@@ -106,6 +128,15 @@ def test_the_target_indexes_a_convolutions_channels(make, axis):
     planes = np.moveaxis(result.start, axis, 0)
     assert planes[1].all()
     assert not np.delete(planes, 1, 0).any()
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("shape", [(-1,), (2, 16)])
+def test_one_channel_is_not_taken_for_a_batch_of_one(batch, shape):
+    model = jax.vmap(eqx.nn.Conv3d(1, 1, 1, key=jax.random.key(0)))
+    x = np.moveaxis(SCANS[:batch], -1, 1)
+    result = explained(lambda x: model(x).reshape(batch, *shape), x, target=3)
+    assert_close(result.start, result.output * (np.arange(result.output.shape[-1]) == 3))
 
 
 def test_the_class_axis_may_be_given():

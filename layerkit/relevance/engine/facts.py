@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from layerkit._graph import curves, operations, patterns
+from layerkit._graph import curves, numbers, operations, patterns
 from layerkit._graph.graph import Graph, Node, Value, scan_parts
 from layerkit._graph.operations import COPIES, ELEMENTWISE, MOVES, SELECTIONS
 from layerkit.relevance.engine import roles
@@ -49,6 +49,8 @@ class Facts:
 
 _GATES = ("gate", "softmax")
 _CURVE_ROLES: dict[str, Role] = {"sigmoid": "gate", "softplus": "rate"}
+# A number up to this, added to a gate, only keeps a root or a logarithm from zero.
+_GUARD = 1e-3
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
@@ -189,8 +191,10 @@ def _is_nonnegative(node: Node) -> bool:
         return not node.inputs and node.name == "iota"
     if node.name == "gather" and (node.params["fill_value"] or 0) < 0:
         return False
-    if node.name in ("logistic", "exp", "abs", "square"):
+    if node.name in ("logistic", "exp", "exp2", "abs", "square"):
         return True
+    if node.name in patterns.POWERS:
+        return known[0]
     if node.name == "max":
         return any(known)
     keeps_sign = ("add", "mul", "div", "reduce_sum", "reduce_window_sum")
@@ -208,11 +212,15 @@ def _role(node: Node) -> Role | None:
     role = _common_role(given)
     if node.name in COPIES or node.name in MOVES:
         return role
+    if _is_power_of_gate(node) or _is_decay(node):
+        return "gate"
     if patterns.is_square(node) and role != "deviation":
         return "variance" if node.name == "dot_general" else "square"
-    if node.name == "exp" and role in ("gate", "rate"):
-        # A stored factor has no known sign, but no model multiplies its state by more than one.
-        return None if node.inputs[0].facts.nonnegative else "gate"
+    if node.name == "reduce_sum" and role == "gate":
+        squared = patterns.source(node.inputs[0]).producer
+        return "variance" if squared and patterns.is_square(squared) else None
+    if node.name == "mul" and set(given) == {"gate", "rate"}:
+        return "rate"
     if role in _GATES:
         return _role_of_gates(node, role)
     if role == "rate":
@@ -227,10 +235,36 @@ def _role(node: Node) -> Role | None:
     return "variance" if set(given) == {"variance", "square"} else role
 
 
+def _is_power_of_gate(node: Node) -> bool:
+    """The gate may be a sigmoid of a parameter, and the exponent depend on `x`, as in RG-LRU."""
+    if node.name not in patterns.POWERS or (patterns.exponent(node) or 0) < 0:
+        return False
+    base = node.inputs[0]
+    if base.dependent:
+        return base.facts.role in _GATES
+    while view := base.made_by(*patterns.VIEWS):
+        base = view.inputs[0]
+    curve = curves.curve(base)
+    return bool(curve and curve.kind == "sigmoid")
+
+
+def _is_decay(node: Node) -> bool:
+    """Whether it raises a constant to a gate or a rate, and the result may be below one."""
+    if node.name not in ("exp", "exp2", "pow") or node.dependents != node.inputs[-1:]:
+        return False
+    raised, argument = patterns.exponential(node.output), node.inputs[-1].facts
+    # A stored factor has no known sign, but no model multiplies its state by more than one.
+    grows = raised and raised.rate > 0 and argument.nonnegative
+    return argument.role in ("gate", "rate") and not grows
+
+
 def _role_of_gates(node: Node, role: Role | None) -> Role | None:
-    """A gate stays one when it is scaled, multiplied by another, or taken from a constant."""
+    """A gate stays one when it is scaled, clipped, multiplied by another, or taken from one."""
     scaled = node.name == "mul" or (node.name == "div" and not node.inputs[1].dependent)
-    if scaled and len(node.dependents) == 1:
+    guarded = node.name in ("max", "min", "clamp") or (
+        node.name == "add" and any(0 < (numbers.literal(v) or 0) <= _GUARD for v in node.inputs)
+    )
+    if (scaled or guarded) and len(node.dependents) == 1:
         return role
     if node.name == "neg":
         return "rate"

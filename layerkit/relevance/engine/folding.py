@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from layerkit._graph import operations, patterns
+from layerkit._graph import numbers, operations, patterns
 from layerkit._graph.axes import (
     input_axes_of_kernel,
     moved_axes,
+    moved_axis,
     output_axes_of_kernel,
     varying_axes,
 )
@@ -20,6 +21,7 @@ from layerkit.relevance.engine.elementwise import Affine, Functions
 from layerkit.relevance.engine.forward import Values
 
 Array = jax.Array
+Padding = tuple[tuple[int, int], ...]
 # These activations begin with a shift or a negation, which is no part of the layer before them.
 _BEGIN_AFFINE = ("hard_sigmoid", "log_sigmoid")
 
@@ -31,13 +33,16 @@ class Chain:
     Attributes:
       steps: the equations after the product.
       before: a scale and shift of its input.
-      moves: the reshapes and transposes from `before` to the product.
+      moves: the reshapes, transposes and pads from `before` to the product.
+      padding: the zeros that those pads put around each axis of the operand. They count as the
+        convolution's own padding, so a rule sees the operand without them.
     """
 
     product: Node
     steps: tuple[Node, ...]
     before: Affine | None = None
     moves: tuple[Node, ...] = ()
+    padding: Padding = ()
 
     @property
     def operand(self) -> Value:
@@ -60,14 +65,22 @@ class Chain:
         return undo_moves(self.steps[:count], array)
 
     def in_operand_layout(self, array: Array) -> Array:
-        """Does to an array what `moves` do to the input."""
+        """Does to an array what `moves` do to the input, but leaves it without `padding`."""
         array = jnp.broadcast_to(array, self.input.shape)
         for move in self.moves:
             if move.name == "transpose":
                 array = array.transpose(move.params["permutation"])
+            elif move.name == "pad":
+                array = _pad(array, move.params["padding_config"])
             else:
                 array = array.reshape(move.output.shape)
-        return array
+        return self.unpadded(array)
+
+    def padded(self, array: Array) -> Array:
+        return _pad(array, self.padding)
+
+    def unpadded(self, array: Array) -> Array:
+        return _pad(array, self.padding, -1)
 
     def fold(self, values: Values) -> tuple[Array, Array | None]:
         """The kernel and the bias of the one layer that the product and its steps amount to."""
@@ -83,10 +96,10 @@ class Chain:
         scale, shift = coefficients(self.before.nodes, values)
         assert shift is not None
         shift, axes = self.in_operand_layout(shift), input_axes_of_kernel(self.product)
-        numbers = self.product.params["dimension_numbers"]
+        specs = self.product.params["dimension_numbers"]
         is_dense = self.product.name == "dot_general"
         # The response is the same for every sample, but a convolution's is less near its padding.
-        alike = set(range(shift.ndim)) - set(axes) if is_dense else {numbers.lhs_spec[0]}
+        alike = set(range(shift.ndim)) - set(axes) if is_dense else {specs.lhs_spec[0]}
         shift = shift[tuple(slice(1 if axis in alike else None) for axis in range(shift.ndim))]
         response = linear(shift, kernel)
         if scale is None:
@@ -95,8 +108,8 @@ class Chain:
         if is_dense:
             return kernel * _placed(scale, axes, kernel.ndim), response
         groups = self.product.params["feature_group_count"]
-        outputs, inputs = numbers.rhs_spec[:2]
-        by_group = _placed(scale, {numbers.lhs_spec[1]: 0}, 1).reshape(groups, -1)
+        outputs, inputs = specs.rhs_spec[:2]
+        by_group = _placed(scale, {specs.lhs_spec[1]: 0}, 1).reshape(groups, -1)
         by_output = by_group.repeat(kernel.shape[outputs] // groups, 0)
         return kernel * _placed(by_output, {0: outputs, 1: inputs}, kernel.ndim), response
 
@@ -132,14 +145,21 @@ def coefficients(
 
 
 def undo_moves(steps: Sequence[Node], array: Array) -> Array:
-    """Undoes the reshapes and transposes among the steps."""
+    """Undoes the reshapes, transposes and pads among the steps."""
     for step in reversed(steps):
         if step.name == "transpose":
             array = jnp.broadcast_to(array, step.output.shape)
             array = array.transpose(np.argsort(step.params["permutation"]).tolist())
         elif operations.is_reshape(step):
             array = jnp.broadcast_to(array, step.output.shape).reshape(step.inputs[0].shape)
+        elif step.name == "pad":
+            array = _pad(array, step.params["padding_config"], -1)
     return array
+
+
+def _pad(array: Array, widths: Sequence[Sequence[int]], sign: int = 1) -> Array:
+    config = [(sign * low, sign * high, 0) for low, high, *_ in widths]
+    return jax.lax.pad(array, np.zeros((), array.dtype), config) if config else array
 
 
 def _placed(array: Array, axes: dict[int, int], rank: int) -> Array:
@@ -158,22 +178,24 @@ def chain_from(product: Node, consumers: Mapping[Value, Node], functions: Functi
     return Chain(product, tuple(steps), *_before(product, functions))
 
 
-def _before(product: Node, functions: Functions) -> tuple[Affine | None, tuple[Node, ...]]:
+def _before(product: Node, functions: Functions) -> tuple[Affine | None, tuple[Node, ...], Padding]:
     """The scale and shift just before a product, if they vary only along the kernel's axes."""
     value, moves = product.dependents[0], list[Node]()
     while not (affine := functions.shift(value)):
         node = value.producer
         if node is None or not (
-            operations.is_layout(node) or (_is_cast(node) and value in functions)
+            operations.is_layout(node)
+            or _pads_zeros(node)
+            or (_is_cast(node) and value in functions)
         ):
-            return None, ()
+            return None, (), ()
         moves.insert(0, node)
         value = node.inputs[0]
     constants = [v for node in affine.nodes for v in node.inputs if not v.dependent]
     alike = set(range(len(value.shape))).difference(*map(varying_axes, constants))
     for move in moves:
-        alike = moved_axes(move, alike)
-    axes = input_axes_of_kernel(product)
+        alike = alike if move.name == "pad" else moved_axes(move, alike)
+    axes, padding = input_axes_of_kernel(product), _padding(product, moves)
     folds = (
         axes
         and 0 not in value.shape
@@ -181,7 +203,35 @@ def _before(product: Node, functions: Functions) -> tuple[Affine | None, tuple[N
         and alike >= set(range(len(product.dependents[0].shape))) - set(axes)
         and not any(map(roles.shifts_norm, affine.nodes))
     )
-    return (affine, tuple(moves)) if folds else (None, ())
+    return (affine, tuple(moves), padding) if folds and padding is not None else (None, (), ())
+
+
+def _pads_zeros(node: Node) -> bool:
+    if node.name != "pad" or numbers.literal(node.inputs[1]) != 0:
+        return False
+    return all(
+        min(low, high) >= 0 and not gaps for low, high, gaps in node.params["padding_config"]
+    )
+
+
+def _padding(product: Node, moves: Sequence[Node]) -> Padding | None:
+    """What the pads among the moves add to the operand, if a convolution could have added it."""
+    widths: dict[int | None, np.ndarray] = {}
+    for move in moves:
+        widths = {
+            axis if axis is None else moved_axis(move, move.inputs[0], axis): width
+            for axis, width in widths.items()
+        }
+        for axis, (low, high, _) in enumerate(move.params.get("padding_config", ())):
+            if low or high:
+                widths[axis] = widths.get(axis, 0) + np.array([low, high])
+    if not widths:
+        return ()
+    is_conv = product.name == "conv_general_dilated"
+    if not (is_conv and set(widths) <= set(product.params["dimension_numbers"].lhs_spec[2:])):
+        return None
+    pairs = (widths.get(axis, (0, 0)) for axis in range(len(product.output.shape)))
+    return tuple((int(low), int(high)) for low, high in pairs)
 
 
 def _steps_from(product: Node, consumers: Mapping[Value, Node]) -> list[Node]:

@@ -13,15 +13,17 @@ from layerkit._graph import curves, operations, patterns
 from layerkit._graph.axes import varying_axes
 from layerkit._graph.graph import Graph, Node, Value, is_stacked
 from layerkit._graph.operations import COPIES, MOVES, SELECTIONS, SUMS
+from layerkit._graph.patterns import POWERS
 from layerkit.relevance.engine import roles
 from layerkit.relevance.engine.model import WALKER
 
-_TAIL = {*COPIES, *MOVES, *SELECTIONS, *SUMS, "mul", "div", "neg", "log", "clamp"}
+_LOGARITHMS = ("log", "log2")
+_TAIL = {*COPIES, *MOVES, *SELECTIONS, *SUMS, *POWERS, *_LOGARITHMS, "mul", "div", "neg", "clamp"}
 
 
 def logits_of(graph: Graph, output: Value) -> Value:
     """A value shaped like `output` that holds its logits. It may add equations to the graph."""
-    arguments: dict[Value, tuple[Value, bool]] = {}
+    arguments: dict[Value, tuple[Value, float]] = {}
     wanted, tail = {output}, []
     for node in reversed(graph.nodes):
         if wanted.isdisjoint(node.outputs) or not node.dependents:
@@ -35,10 +37,9 @@ def logits_of(graph: Graph, output: Value) -> Value:
     logits: dict[Value, Value] = {}
     for node in reversed(tail):
         if node.output in arguments:
-            argument, rises = arguments[node.output]
-            logits[node.output] = _like(
-                graph, node, jnp.positive if rises else jnp.negative, argument
-            )
+            logits[node.output] = _scaled(graph, node, *arguments[node.output])
+        elif node.name == "pow" and not node.inputs[0].dependent:
+            logits[node.output] = _like(graph, node, lambda c, z: jnp.log(c) * z, *node.inputs)
         elif node.bodies:
             logits |= {v: z for v in wanted & set(node.outputs) if (z := _from_bodies(node, v))}
         elif any(value in logits for value in node.inputs):
@@ -49,14 +50,16 @@ def logits_of(graph: Graph, output: Value) -> Value:
     return graph.outputs.pop()
 
 
-def _argument(node: Node) -> tuple[Value, bool] | None:
-    """What it squashes, if it does, and whether its result rises with that."""
+def _argument(node: Node) -> tuple[Value, float] | None:
+    """What it squashes, if it does, and the factor that makes a logit of that."""
     if match := patterns.softmax(node) or patterns.log_softmax(node):
-        return match.logits, True
-    if node.name in ("logistic", "exp"):
-        return node.inputs[0], True
+        return match.logits, match.rate
+    if raised := patterns.exponential(node.output):
+        return raised
+    if node.name == "logistic":
+        return node.inputs[0], 1
     curve = curves.curve(node.output)
-    return curve and (curve.argument, curve.rises)
+    return curve and (curve.argument, 1 if curve.rises else -1)
 
 
 def _repeat(graph: Graph, node: Node, logits: dict[Value, Value]) -> list[Value]:
@@ -70,13 +73,15 @@ def _repeat(graph: Graph, node: Node, logits: dict[Value, Value]) -> list[Value]
         return []
     if node.name == "div" and node.inputs[1].dependent:
         return []
-    if node.name == "log" and patterns.sums_exponentials(node.inputs[0]):
+    if node.name in POWERS:
+        return _power(graph, node, logits)
+    if node.name in _LOGARITHMS and patterns.sums_exponentials(node.inputs[0]):
         return []
     if node.name == "mul" and _weighs_classes(node):
         return []
-    if len(data) == 1 and node.name in ("add", "sub", "max", "min", "clamp", "log"):
+    if len(data) == 1 and node.name in ("add", "sub", "max", "min", "clamp", *_LOGARITHMS):
         falls = node.name == "sub" and node.inputs[1].dependent
-        return [_like(graph, node, jnp.negative if falls else jnp.positive, logits[data[0]])]
+        return [_scaled(graph, node, logits[data[0]], -1 if falls else 1)]
     if node.name not in _TAIL and not roles.is_resize(node):
         return []
     return _copy(graph, node, logits)
@@ -92,6 +97,18 @@ def _product(graph: Graph, node: Node, logits: dict[Value, Value]) -> list[Value
     if len(weights) == 1:
         return _copy(graph, node, {v: logits[v] for v in node.inputs if v is not weights[0]})
     return [_like(graph, node, jax.lax.add, *(logits[value] for value in node.inputs))]
+
+
+def _power(graph: Graph, node: Node, logits: dict[Value, Value]) -> list[Value]:
+    """A power of a probability is a product of it. Neither a squared error nor a length is one."""
+    base, exponent = node.inputs[0], patterns.exponent(node)
+    is_positive = base.facts.nonnegative or base.facts.role == "softmax"
+    is_root = exponent is not None and exponent % 1
+    if node.dependents != [base] or base.facts.role == "variance" or not (is_positive or is_root):
+        return []
+    if exponent is None:
+        return [_like(graph, node, lambda z, power: z * power, logits[base], node.inputs[1])]
+    return [_scaled(graph, node, logits[base], exponent)]
 
 
 def _weighs_classes(node: Node) -> bool:
@@ -118,6 +135,10 @@ def _from_bodies(node: Node, value: Value) -> Value | None:
 def _copy(graph: Graph, node: Node, logits: dict[Value, Value]) -> list[Value]:
     graph.nodes.append(node.with_inputs(logits.get(value, value) for value in node.inputs))
     return graph.nodes[-1].outputs
+
+
+def _scaled(graph: Graph, node: Node, value: Value, factor: float) -> Value:
+    return _like(graph, node, lambda z: z if factor == 1 else factor * z, value)
 
 
 def _like(graph: Graph, node: Node, function: Callable[..., jax.Array], *inputs: Value) -> Value:

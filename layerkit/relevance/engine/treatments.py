@@ -32,11 +32,13 @@ def weighted(
     exact = not rules.tolerates_inexact_zeros(rule)
 
     def linear(x: Array, kernel: Array) -> Array:
-        operands = [x if value.dependent else kernel for value in chain.product.inputs]
+        operands = [
+            chain.padded(x) if value.dependent else kernel for value in chain.product.inputs
+        ]
         return run_widened(chain.product, operands, exact=exact)[0]
 
     source, (kernel, bias) = chain.operand, chain.fold(values)
-    x = values.widened(source)
+    x = chain.unpadded(values.widened(source))
     if chain.before and folds_input:
         source, x = chain.input, chain.in_operand_layout(values.widened(chain.input))
         kernel, response = chain.fold_input(values, linear, kernel)
@@ -50,7 +52,7 @@ def weighted(
             f"explain: the rule {rule!r} returned {getattr(result, 'shape', result)}, but the "
             f"layer's input has shape {x.shape}. A rule returns the relevance at its x."
         )
-    return [folding.undo_moves(chain.moves, jnp.asarray(result, values.dtype))]
+    return [folding.undo_moves(chain.moves, chain.padded(jnp.asarray(result, values.dtype)))]
 
 
 def shift(affine: Affine, values: Values, relevance: Arrays) -> Arrays:
@@ -122,6 +124,7 @@ def first_of_many(node: Node, values: Values, relevance: Arrays) -> Arrays:
 def softmax(match: Softmax, values: Values, relevance: Arrays) -> Arrays:
     """`R = z·(R′ − s·ΣR′)`, where masked logits get nothing (Achtibat et al. 2024)."""
     logits = values.widened(match.logits)
+    logits = logits if match.rate == 1 else match.rate * logits
     masked = logits < MASKED_BELOW
     weights = jax.nn.softmax(jnp.where(masked, 2 * MASKED_BELOW, logits), match.axes)
     received = relevance[0].sum(match.axes, keepdims=True)
