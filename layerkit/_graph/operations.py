@@ -42,6 +42,7 @@ SELECTIONS = {
     **dict.fromkeys(("reduce_max", "reduce_window_max", "layerkit_max_pool"), _FIRST),
     **dict.fromkeys(("reduce_min", "reduce_window_min", "top_k"), _FIRST),
     **dict.fromkeys(("max", "min", "sort"), _ALL),
+    **dict.fromkeys(("scatter-max", "scatter-min"), slice(0, 3, 2)),
 }
 
 SUMS = {

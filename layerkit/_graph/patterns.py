@@ -96,16 +96,37 @@ def _summed_exponential(total: Node) -> Exponential | None:
     return exponential(source(total.inputs[0], COPIES | {"select_n"}))
 
 
-def sums_exponentials(value: Value) -> bool:
-    """Matches a sum or a mean of exponentials."""
-    total = source(value, VIEWS | {"div", "mul"}).made_by("reduce_sum", "add")
-    return bool(total and exponential(source(total.dependents[0])))
+def summed_exponentials(value: Value) -> list[Value]:
+    """The exponentials that it is a sum or a mean of, if it is one."""
+    guards = {"abs", "add", "max", "select_n"}
+    total = source(value, VIEWS | guards | {"div", "mul"}).made_by(*operations.SUMS)
+    weighed = {*COPIES, *operations.MOVES, "mul", "div"}
+    terms = [source(term, weighed) for term in total.dependents] if total else []
+    return [term for term in terms if exponential(term)]
 
 
-def sums_shifted_exponentials(node: Node) -> bool:
-    """Matches `Σ exp(z − max(z))`, whose largest term has an exponent of zero to divide by."""
-    raised = _summed_exponential(node) if node.name == "reduce_sum" else None
-    return bool(raised and _unshifted(raised.argument) is not raised.argument)
+def log_add_exp(node: Node) -> list[Value] | None:
+    """Matches `max(a, b) + log1p(exp(−|a − b|))`, and returns `a` and `b`."""
+    larger = node.inputs[0].made_by("max") if node.name == "add" else None
+    if not (larger and len(larger.dependents) == 2):
+        return None
+    value = node.inputs[1]
+    for name in ("log1p", "exp", "neg", "abs"):
+        if not (step := value.made_by(name)):
+            return None
+        value = step.inputs[0]
+    gap = value.made_by("sub")
+    is_same = gap and {source(v, VIEWS) for v in gap.inputs} == {
+        source(v, VIEWS) for v in larger.inputs
+    }
+    return larger.inputs if is_same else None
+
+
+def hypotenuse(node: Node) -> list[Value] | None:
+    """Matches the product that `jnp.hypot` ends with, and returns the lengths of the two sides."""
+    is_called = any(call.params.get("name") == "hypot" for call in node.equations[1:])
+    larger = node.inputs[0].made_by("max") if is_called and node.name == "mul" else None
+    return larger.inputs if larger and len(larger.dependents) == 2 else None
 
 
 def _along(total: Node, last: Node, shifted: Value, rate: float) -> Softmax | None:

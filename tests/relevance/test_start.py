@@ -37,6 +37,7 @@ def in_base(exponential, z):
         (lambda z, twin: (softmax(jnp.hstack([twin, 0 * twin])) * sigmoid(z)).sum(1)[None], 1),
         (lambda z, twin: (softmax(jnp.hstack([z, 0 * z])) + softmax(twin * W.T))[:, :1] / 4, 0),
         (lambda z, twin: jnp.hstack([sigmoid(z), twin])[:, :1], 1),
+        (lambda z, twin: (jnp.exp(twin) * sigmoid(z)).sum(1)[None] / jnp.exp(twin).sum(), 1),
         (lambda z, _: 1 - sigmoid(z), -1),
         (lambda z, _: 1 / (1 + jnp.exp(-z)), 1),
         (lambda z, _: 1 / (1 + jnp.exp(z)), -1),
@@ -71,6 +72,8 @@ def test_a_probability_or_a_rate_has_the_logits_signs(final, factor):
     "final",
     [
         jax.nn.silu,
+        lambda z: (jnp.exp(z * W.T) * W.T).sum(1, keepdims=True) / jnp.exp(z * W.T).sum(),
+        lambda z: ((p := sigmoid(z * W.T)) / p.sum(1, keepdims=True) * W.T).sum(1, keepdims=True),
         lambda z: (sigmoid(z) - 0.4) ** 2,
         lambda z: z + sigmoid(z[::-1]),
         lambda z: jnp.where(z > 0, z, jnp.exp(z) - 1),

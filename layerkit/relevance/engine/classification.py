@@ -9,14 +9,24 @@ from layerkit._graph import operations, patterns
 from layerkit._graph.graph import Graph, Node, Value
 from layerkit._graph.operations import BILINEAR, ELEMENTWISE, MOVES, SUMS
 from layerkit.relevance.composites import Composite
-from layerkit.relevance.engine import elementwise, errors, folding, roles, treatments
+from layerkit.relevance.engine import (
+    complex_maps,
+    elementwise,
+    errors,
+    folding,
+    normalizers,
+    products,
+    prototypes,
+    roles,
+    treatments,
+)
+from layerkit.relevance.engine.facts import GATES
 from layerkit.relevance.engine.layers import Backward, Layer
 
-_GATES = ("gate", "softmax")
 _KINDS = {
     **dict.fromkeys(("reduce_window_max", "layerkit_max_pool"), "max_pool"),
-    **dict.fromkeys(("reduce_max", "max"), "max"),
-    **dict.fromkeys(("reduce_min", "min", "reduce_window_min"), "min"),
+    **dict.fromkeys(("reduce_max", "max", "scatter-max"), "max"),
+    **dict.fromkeys(("reduce_min", "min", "reduce_window_min", "scatter-min"), "min"),
     "reduce_window_sum": "avg_pool",
     "select_n": "where",
 }
@@ -30,7 +40,13 @@ class Classifier:
         self.chains: dict[Value, folding.Chain] = {}
         self.means: dict[Value, list[Node]] = {}
         self.functions = elementwise.Functions()
+        self.nodes = graph.nodes
+        self.lowerings = {normalizers.lowering(v) for node in graph.nodes for v in node.outputs}
+        self.similarities, self.trails = prototypes.similarities(graph)
         consumers = graph.sole_consumers()
+        for value in self.similarities:
+            # A prototype is no bias of the layer before it.
+            consumers.pop(self.trails[value].features, None)
         for node in graph.nodes:
             if not node.outputs or node.output in self.chains or node.output in self.means:
                 continue
@@ -40,11 +56,19 @@ class Classifier:
             elif node.name in ("reduce_sum", "reduce_window_sum") and node.output.dependent:
                 if mean := patterns.mean_from(node, consumers):
                     self.means[mean[-1].output] = mean
-            elif node.name in ELEMENTWISE:
+            elif node.name in ELEMENTWISE and node.output not in self.similarities:
                 self.functions.add(node)
 
     def layer(self, node: Node) -> Layer:
         output = node.output
+        backward: Backward
+        if complex_maps.computes_with_complex(node):
+            whole = complex_maps.ending_at(node, self.nodes)
+            backward = partial(complex_maps.share, whole)
+            return Layer("complex", "share", whole.inputs, whole.outputs, backward, node)
+        if output in self.similarities:
+            backward = partial(prototypes.share, self.trails, output)
+            return _layer("similarity", "match", node, [self.trails[output].features], backward)
         if chain := self.chains.get(output):
             kind = "dense" if chain.product.name == "dot_general" else "conv"
             # `assignment` gives it its rule, once all layers have their names.
@@ -64,14 +88,14 @@ class Classifier:
             return _pass(name if output.has_type(jnp.floating) else None, "pass", node, [root])
         if node.name.startswith("mark_"):
             return _marked(node)
-        if any(value.has_type(jnp.complexfloating) for value in (*node.inputs, output)):
-            raise errors.no_rule(node, f"{node.name!r} on complex numbers")
         if node.name in MOVES or node.name in operations.SELECTIONS:
             return _move(node)
         if centring := patterns.centring(node):
             return _share("center", centring[1], [centring[0]])
-        if patterns.sums_shifted_exponentials(node):
-            raise errors.no_rule(node, "a log-sum-exp, or a log-softmax that is not the last layer")
+        if node in self.lowerings or normalizers.subtracts_minimum(node):
+            return _pass("offset", "signal", node, node.inputs[:1])
+        if layer := _log_sum_exp(node):
+            return layer
         if node.name in SUMS or roles.is_resize(node):
             kind = _KINDS.get(node.name, "sum") if node.name in SUMS else "resize"
             return _share(kind, [node], _sources(node))
@@ -79,7 +103,7 @@ class Classifier:
             return self._matrix_product(node)
         if node.name in ("mul", "div"):
             return _product(node)
-        raise errors.no_rule(node)
+        raise _refusal(node)
 
     def _shift(self, node: Node, affine: elementwise.Affine) -> Layer:
         # A batch norm's shift is a bias, and rules that leave a bias nothing leave it nothing.
@@ -91,9 +115,11 @@ class Classifier:
         return _layer("shift", "absorb", node, [affine.source], partial(treatments.shift, affine))
 
     def _matrix_product(self, node: Node) -> Layer:
+        if normalizers.normalizer(node):
+            return _share("normalize", [node], products.signals(node).values, "signal")
         given = [value.facts.role for value in node.inputs]
         kind = "attention" if "softmax" in given else "matmul"
-        fixed = _GATES if self.composite.attention == "cp_lrp" else ("gate",)
+        fixed = GATES if self.composite.attention == "cp_lrp" else ("gate",)
         signals = [value for value in node.inputs if value.facts.role not in fixed]
         if len(signals) == 1:
             return _share(kind, [node], signals, "cp_lrp" if kind == "attention" else "signal")
@@ -138,8 +164,26 @@ def _marked(node: Node) -> Layer:
     return _layer("custom", rule, node, inputs, partial(treatments.custom, node))
 
 
+def _log_sum_exp(node: Node) -> Layer | None:
+    """With its maximum held constant, it is a sum of exponentials, shared by their softmax."""
+    if logarithm := normalizers.restored_logarithm(node):
+        return _pass("logsumexp", "softmax", node, [logarithm])
+    if pair := patterns.log_add_exp(node):
+        backward = partial(treatments.softly_larger, pair)
+        return _layer("logsumexp", "softmax", node, pair, backward, conserves=True)
+    if patterns.log_softmax(node):
+        total = patterns.source(node.inputs[1], patterns.VIEWS)
+        is_restored = total.producer and normalizers.restored_logarithm(total.producer)
+        if is_restored or normalizers.is_lowered_logarithm(total):
+            raise errors.no_rule(node, "a log-softmax that is not the last layer")
+    return None
+
+
 def _move(node: Node) -> Layer:
     kind = _KINDS.get(node.name, node.name)
+    if node.name in ("scatter-max", "scatter-min"):
+        inputs = [value for value in operations.data(node) if value.dependent]
+        return _layer(kind, "winner", node, inputs, partial(treatments.first_in_segment, node))
     if node.name in ("max", "min"):
         inputs, backward = node.inputs, partial(treatments.first_of_two, node)
     elif node.name in ("reduce_max", "reduce_min"):
@@ -156,13 +200,20 @@ def _move(node: Node) -> Layer:
 
 
 def _product(node: Node) -> Layer:
-    left, right = node.inputs
-    if right.facts.role == "deviation" and left.facts.role != "deviation":
-        return _pass("norm", "signal", node, [left])
-    if node.name == "div":
-        raise errors.no_rule(node, "a division of two tensors that both depend on x")
-    for kind, fixed in (("norm", ("deviation",)), ("gate", _GATES)):
-        signals = [value for value in node.inputs if value.facts.role not in fixed]
-        if len(signals) == 1:
-            return _pass(kind, "signal", node, signals)
-    return _pass("product", "half", node, node.inputs)
+    if pair := patterns.hypotenuse(node):
+        return _layer("hypot", "share", node, pair, partial(treatments.by_squares, pair))
+    kind, signals = products.signals(node)
+    return _pass(kind, "signal" if len(signals) == 1 else "half", node, signals)
+
+
+def _refusal(node: Node) -> ValueError:
+    remedy = (
+        "The number of its steps is not known beforehand, so their values cannot be kept. Write it "
+        "as lax.scan or lax.fori_loop over a fixed number of steps, and hold the state with "
+        "jnp.where once it is done. Or mark it.\n"
+    )
+    return (
+        errors.no_rule(node, "a while_loop", remedy)
+        if node.name == "while"
+        else errors.no_rule(node)
+    )

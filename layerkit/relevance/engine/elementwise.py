@@ -37,6 +37,8 @@ class Functions:
     def add(self, node: Node) -> None:
         if roles.adds_position_embedding(node) or roles.looked_up_tokens(node):
             return
+        if any(value.has_type(jnp.complexfloating) for value in (*node.inputs, node.output)):
+            return
         operands = [value for value in operations.data(node) if value.dependent]
         if node.name == "select_n":
             # A `where` on any other condition chooses between data and a constant.

@@ -6,10 +6,10 @@ from layerkit._graph import sources
 from layerkit._graph.graph import Node
 
 
-def no_rule(node: Node, operation: str | None = None) -> ValueError:
+def no_rule(node: Node, operation: str | None = None, advice: str = "") -> ValueError:
     return ValueError(
         f"explain: relevance reaches {operation or repr(node.primitive.name)}, which has no rule, "
-        f"at {_source_line(node)}\n"
+        f"at {_source_line(node)}\n{advice}"
         "Wrap the function that calls it with one of these, from layerkit.relevance:\n"
         "    as_activation(f)    relevance passes through it unchanged\n"
         "    as_gate(f)          its result scales a signal, which gets all the relevance\n"

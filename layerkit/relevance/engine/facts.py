@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Literal
 
 import jax
@@ -11,8 +11,8 @@ import numpy as np
 
 from layerkit._graph import curves, numbers, operations, patterns
 from layerkit._graph.graph import Graph, Node, Value, scan_parts
-from layerkit._graph.operations import COPIES, ELEMENTWISE, MOVES, SELECTIONS
-from layerkit.relevance.engine import roles
+from layerkit._graph.operations import BILINEAR, COPIES, ELEMENTWISE, MOVES, SELECTIONS
+from layerkit.relevance.engine import normalizers, roles
 
 Role = Literal["square", "variance", "deviation", "gate", "softmax", "rate"]
 
@@ -25,6 +25,7 @@ class Facts:
       dependent: it depends on `x`, and so can hold relevance. A comparison never does.
       unmixed: it is still the model's input: moved, resampled or rescaled, but not summed.
       weighted: a weighted layer lies between `x` and it.
+      reduced: it is a sum or an extreme of many entries, or a function of such values alone.
       nonnegative: no entry is negative.
       role: what it is to a product that takes it as a factor. A rate is a multiple of a softplus,
         whose exponential is a gate.
@@ -38,6 +39,7 @@ class Facts:
     dependent: bool = False
     unmixed: bool = False
     weighted: bool = False
+    reduced: bool = False
     nonnegative: bool = False
     role: Role | None = None
     stored: bool = False
@@ -47,7 +49,7 @@ class Facts:
     training: Node | None = None
 
 
-_GATES = ("gate", "softmax")
+GATES = ("gate", "softmax")
 _CURVE_ROLES: dict[str, Role] = {"sigmoid": "gate", "softplus": "rate"}
 # A number up to this, added to a gate, only keeps a root or a logarithm from zero.
 _GUARD = 1e-3
@@ -61,6 +63,15 @@ def tag(graph: Graph, inputs: Sequence[Facts]) -> list[Facts]:
             value.facts = _of_constant(value)
     for value, facts in zip(graph.inputs, inputs, strict=True):
         value.dependent, value.facts = facts.dependent, facts
+    _tag_nodes(graph, ())
+    # An exponential is known for a weight only where it is summed and divided by, which is later.
+    if weights := {raised for node in graph.nodes for raised in normalizers.weights(node)}:
+        results = (value for node in graph.nodes for value in node.outputs)
+        _tag_nodes(graph, {value for value in results if patterns.exponential(value) in weights})
+    return [value.facts for value in graph.outputs]
+
+
+def _tag_nodes(graph: Graph, gates: Collection[Value]) -> None:
     for node in graph.nodes:
         if node.name == "scan":
             results = _tag_scan(node)
@@ -71,8 +82,8 @@ def tag(graph: Graph, inputs: Sequence[Facts]) -> list[Facts]:
         else:
             results = [_facts(node, output) for output in node.outputs]
         for output, facts in zip(node.outputs, results, strict=True):
-            output.dependent, output.facts = facts.dependent, facts
-    return [value.facts for value in graph.outputs]
+            output.dependent = facts.dependent
+            output.facts = dataclasses.replace(facts, role="gate") if output in gates else facts
 
 
 def _of_constant(value: Value) -> Facts:
@@ -104,6 +115,7 @@ def _either(options: Sequence[Facts]) -> Facts:
         dependent=any(facts.dependent for facts in options),
         unmixed=all(facts.unmixed for facts in options if facts.dependent),
         weighted=any(facts.weighted for facts in options),
+        reduced=all(facts.reduced for facts in options if facts.dependent),
         nonnegative=all(facts.nonnegative for facts in options),
         role=_common_role([facts.role for facts in options if facts.dependent]),
         stored=any(facts.stored for facts in options),
@@ -116,7 +128,7 @@ def _either(options: Sequence[Facts]) -> Facts:
 
 def _common_role(given: Sequence[Role | None]) -> Role | None:
     distinct = set(given)
-    if distinct == set(_GATES):
+    if distinct == set(GATES):
         return "gate"
     return distinct.pop() if len(distinct) == 1 else None
 
@@ -143,6 +155,7 @@ def _facts(node: Node, output: Value) -> Facts:
         dependent=True,
         unmixed=merged.unmixed and _keeps_apart(node),
         weighted=merged.weighted or roles.is_weighted(node),
+        reduced=normalizers.reduces(node) or (merged.reduced and node.name not in BILINEAR),
         nonnegative=bool(curve) or _is_nonnegative(node),
         role=role,
         training=merged.training or random or (node if _is_batch_variance(node, role) else None),
@@ -212,7 +225,11 @@ def _role(node: Node) -> Role | None:
     role = _common_role(given)
     if node.name in COPIES or node.name in MOVES:
         return role
-    if _is_power_of_gate(node) or _is_decay(node):
+    if divisor := normalizers.normalizer(node):
+        return next(value.facts.role for value in node.inputs if value is not divisor)
+    if node.name in ("top_k", "sort", "reduce_max") and role in GATES:
+        return role
+    if _is_power_of_gate(node) or _is_decay(node) or normalizers.lowering(node.output):
         return "gate"
     if patterns.is_square(node) and role != "deviation":
         return "variance" if node.name == "dot_general" else "square"
@@ -221,7 +238,7 @@ def _role(node: Node) -> Role | None:
         return "variance" if squared and patterns.is_square(squared) else None
     if node.name == "mul" and set(given) == {"gate", "rate"}:
         return "rate"
-    if role in _GATES:
+    if role in GATES:
         return _role_of_gates(node, role)
     if role == "rate":
         return role if _keeps_rate(node) else None
@@ -241,7 +258,7 @@ def _is_power_of_gate(node: Node) -> bool:
         return False
     base = node.inputs[0]
     if base.dependent:
-        return base.facts.role in _GATES
+        return base.facts.role in GATES
     while view := base.made_by(*patterns.VIEWS):
         base = view.inputs[0]
     curve = curves.curve(base)

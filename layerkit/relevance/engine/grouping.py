@@ -13,7 +13,15 @@ import jax.numpy as jnp
 from layerkit._graph import operations
 from layerkit._graph.graph import Graph, Node, Value, scan_parts
 from layerkit.relevance.composites import Composite
-from layerkit.relevance.engine import assignment, errors, facts, folding, logits, treatments
+from layerkit.relevance.engine import (
+    assignment,
+    complex_maps,
+    errors,
+    facts,
+    folding,
+    logits,
+    treatments,
+)
 from layerkit.relevance.engine.classification import Classifier
 from layerkit.relevance.engine.facts import Facts
 from layerkit.relevance.engine.layers import Block, Layer, Plan
@@ -84,7 +92,9 @@ def _group(graph: Graph, outputs: Sequence[Value], composite: Composite) -> Plan
         if not positions:
             continue
         step: Layer | Block
-        if node.name == "scan":
+        if complex_maps.computes_with_complex(node):
+            step = classifier.layer(node)
+        elif node.name == "scan":
             step = _group_scan(node, positions, composite)
         elif node.name == "cond":
             step = _group_cond(node, positions, composite)

@@ -14,7 +14,8 @@ from layerkit._graph.axes import varying_axes
 from layerkit._graph.graph import Graph, Node, Value, is_stacked
 from layerkit._graph.operations import COPIES, MOVES, SELECTIONS, SUMS
 from layerkit._graph.patterns import POWERS
-from layerkit.relevance.engine import roles
+from layerkit.relevance.engine import normalizers, roles
+from layerkit.relevance.engine.facts import GATES
 from layerkit.relevance.engine.model import WALKER
 
 _LOGARITHMS = ("log", "log2")
@@ -35,11 +36,15 @@ def logits_of(graph: Graph, output: Value) -> Value:
             wanted.update(node.dependents)
 
     logits: dict[Value, Value] = {}
+    weights = dict(filter(None, map(normalizers.weighing, tail)))
     for node in reversed(tail):
         if node.output in arguments:
             logits[node.output] = _scaled(graph, node, *arguments[node.output])
         elif node.name == "pow" and not node.inputs[0].dependent:
             logits[node.output] = _like(graph, node, lambda c, z: jnp.log(c) * z, *node.inputs)
+        elif node in weights:
+            weighed = {v: logits[v] for v in node.inputs if v in logits and v is not weights[node]}
+            logits |= {node.output: _copy(graph, node, weighed)[0]} if weighed else {}
         elif node.bodies:
             logits |= {v: z for v in wanted & set(node.outputs) if (z := _from_bodies(node, v))}
         elif any(value in logits for value in node.inputs):
@@ -55,7 +60,9 @@ def _argument(node: Node) -> tuple[Value, float] | None:
     if match := patterns.softmax(node) or patterns.log_softmax(node):
         return match.logits, match.rate
     if raised := patterns.exponential(node.output):
-        return raised
+        lowered = normalizers.lowering(node.output)
+        is_plain = lowered and lowered.output is patterns.source(raised.argument)
+        return (lowered.inputs[0], raised.rate) if lowered and is_plain else raised
     if node.name == "logistic":
         return node.inputs[0], 1
     curve = curves.curve(node.output)
@@ -65,6 +72,9 @@ def _argument(node: Node) -> tuple[Value, float] | None:
 def _repeat(graph: Graph, node: Node, logits: dict[Value, Value]) -> list[Value]:
     """The outputs of `node` for logits in place of its operands. There are none if it cannot be."""
     data = [value for value in operations.data(node) if value.dependent]
+    divisor = normalizers.normalizer(node) if node.name in _TAIL else None
+    if divisor and divisor.facts.role != "deviation":
+        return _normalized(graph, node, divisor, logits)
     if node.name == "mul" and len(data) == 2:
         return _product(graph, node, logits)
     # Outputs that only lie side by side need not all be probabilities.
@@ -75,7 +85,7 @@ def _repeat(graph: Graph, node: Node, logits: dict[Value, Value]) -> list[Value]
         return []
     if node.name in POWERS:
         return _power(graph, node, logits)
-    if node.name in _LOGARITHMS and patterns.sums_exponentials(node.inputs[0]):
+    if node.name in _LOGARITHMS and patterns.summed_exponentials(node.inputs[0]):
         return []
     if node.name == "mul" and _weighs_classes(node):
         return []
@@ -85,6 +95,19 @@ def _repeat(graph: Graph, node: Node, logits: dict[Value, Value]) -> list[Value]
     if node.name not in _TAIL and not roles.is_resize(node):
         return []
     return _copy(graph, node, logits)
+
+
+def _normalized(
+    graph: Graph, node: Node, divisor: Value, logits: dict[Value, Value]
+) -> list[Value]:
+    """Probabilities that are made to sum to one keep their logits. A mean is that of the logits."""
+    (numerator,) = (value for value in node.dependents if value is not divisor)
+    if numerator not in logits:
+        return []
+    if normalizers.weighing(node):
+        return _copy(graph, node, {numerator: logits[numerator]})
+    is_total = numerator.facts.reduced and numerator.facts.role not in GATES
+    return [] if is_total else [_scaled(graph, node, logits[numerator], 1)]
 
 
 def _product(graph: Graph, node: Node, logits: dict[Value, Value]) -> list[Value]:
@@ -116,6 +139,8 @@ def _weighs_classes(node: Node) -> bool:
     scale, signal = sorted(node.inputs, key=lambda value: value.dependent)
     producer = patterns.source(signal).producer
     match = producer and patterns.softmax(producer)
+    if producer and not match and (divisor := normalizers.normalizer(producer)):
+        return bool(varying_axes(scale) - varying_axes(divisor))
     return bool(match and varying_axes(scale) & set(match.axes))
 
 

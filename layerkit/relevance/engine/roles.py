@@ -28,7 +28,8 @@ def sums_of_squares(variance: Value) -> list[Node]:
 
 def is_weighted(node: Node) -> bool:
     """Whether it is a convolution or a matrix product of the data with a kernel."""
-    return node.name in BILINEAR and len(node.dependents) == 1 and not is_resize(node)
+    is_product = node.name in BILINEAR and len(node.dependents) == 1
+    return is_product and not is_resize(node) and not node.output.has_type(jnp.complexfloating)
 
 
 def is_resize(node: Node) -> bool:

@@ -75,7 +75,7 @@ def follow(node: Node, inputs: Sequence[Value], values: Values, relevance: Array
     """Relevance goes where the data came from, which is where the gradient goes."""
     if operations.is_reshape(node):
         return [relevance[0].reshape(inputs[0].shape)]
-    function = _function([node], inputs, [v for v in node.outputs if v.dependent], values)
+    function = as_function([node], inputs, [v for v in node.outputs if v.dependent], values)
     own_type = node.name == "layerkit_max_pool"
     arrays = [values[value] if own_type else values.widened(value) for value in inputs]
     outputs, transpose = jax.vjp(function, *arrays)
@@ -91,7 +91,7 @@ def share(
     `parts` is 2 where both factors of a product are among them, since each explains all of `z`.
     """
     arrays = [values.widened(value) for value in inputs]
-    (total,), transpose = jax.vjp(_function(nodes, inputs, nodes[-1].outputs, values), *arrays)
+    (total,), transpose = jax.vjp(as_function(nodes, inputs, nodes[-1].outputs, values), *arrays)
     gradients = transpose(
         [stabilized_ratio(relevance[0], parts * total, values.settings.stabilizer)]
     )
@@ -119,6 +119,44 @@ def first_of_many(node: Node, values: Values, relevance: Arrays) -> Arrays:
     wins = x == jnp.expand_dims(values[node.output], axes)
     first = jnp.where(wins, positions, count).min(axes, keepdims=True)
     return [jnp.where(positions == first, jnp.expand_dims(relevance[0], axes), 0)]
+
+
+def first_in_segment(node: Node, values: Values, relevance: Arrays) -> Arrays:
+    """For `segment_max` and `segment_min`. The array that they scatter into comes first."""
+    operand, indices, updates = (jnp.asarray(values[value]) for value in node.inputs)
+    output, count = values[node.output], updates.size
+    options = {key: node.params[key] for key in ("dimension_numbers", "mode")}
+
+    def add(updates: Array) -> Array:
+        return jax.lax.scatter_add(
+            jnp.zeros_like(operand, updates.dtype), indices, updates, **options
+        )
+
+    widened = updates.astype(values.dtype)
+    (best,) = jax.vjp(add, widened)[1](values.widened(node.output))
+    positions = jnp.arange(count, dtype=jnp.int32).reshape(updates.shape)
+    candidates = jnp.where(widened == best, positions, count)
+    first = jax.lax.scatter_min(
+        jnp.full_like(operand, count, jnp.int32), indices, candidates, **options
+    )
+    won = jnp.where(operand == output, 0, relevance[0])
+    given = jnp.zeros_like(widened).ravel().at[first].add(won, mode="drop").reshape(updates.shape)
+    parts = zip((relevance[0] - won, given), operations.data(node), strict=True)
+    return [part for part, value in parts if value.dependent]
+
+
+def softly_larger(pair: Sequence[Value], values: Values, relevance: Arrays) -> Arrays:
+    """For `logaddexp`: by the softmax of its two inputs."""
+    a, b = map(values.widened, pair)
+    first = relevance[0] * jax.nn.sigmoid(jnp.where(a == b, 0, a - b))
+    return [unbroadcast(first, a.shape), unbroadcast(relevance[0] - first, b.shape)]
+
+
+def by_squares(pair: Sequence[Value], values: Values, relevance: Arrays) -> Arrays:
+    """For `hypot`, which splits as `a²` to `b²`."""
+    a, b = (values.widened(value) ** 2 for value in pair)
+    ratio = stabilized_ratio(relevance[0], a + b, 0)
+    return [unbroadcast(a * ratio, a.shape), unbroadcast(b * ratio, b.shape)]
 
 
 def softmax(match: Softmax, values: Values, relevance: Arrays) -> Arrays:
@@ -156,7 +194,7 @@ def absorb(values: Values, relevance: Arrays) -> Arrays:
     return []
 
 
-def _function(
+def as_function(
     nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Value], values: Values
 ) -> Callable[..., list[Array]]:
     """The equations as a function of `inputs`, with all their data in the relevance's type."""
