@@ -191,7 +191,7 @@ def _lower_for_cpu(
     ctx: Any, *args: Any, faster_form: Any, backend: Backend, samples: Any, **_: Any
 ) -> Any:
     target: _Target = "cpu"
-    devices = _partitioned_devices(ctx.module_context.axis_context)
+    devices = partitioned_devices(ctx.module_context.axis_context)
     # An exported program must run without layerkit.
     is_exported = ctx.module_context.lowering_parameters.for_export
     suits = not is_exported and (devices == 1 or math.gcd(samples or 1, devices) > 1)
@@ -204,7 +204,7 @@ def _lower_for_cpu(
     return mlir.lower_fun(functools.partial(faster_form, target))(ctx, *args)
 
 
-def _partitioned_devices(axis_context: Any) -> int:
+def partitioned_devices(axis_context: Any) -> int:
     """Over how many devices XLA spreads a call. `shard_map` has dealt with its own axes."""
     if isinstance(axis_context, mlir.SPMDAxisContext):
         sizes, manual = axis_context.mesh.shape, axis_context.manual_axes

@@ -11,8 +11,10 @@ import numpy as np
 from layerkit._graph import convolution, pooling, recurrence
 from layerkit._graph.evaluation import Evaluation
 from layerkit._graph.graph import Graph, Node, Value, scan_parts
-from layerkit._graph.operations import BILINEAR, COPIES
+from layerkit._graph.operations import BILINEAR, COPIES, is_layout
 from layerkit.conv3d import max_pool3d
+from layerkit.relevance.engine import roles
+from layerkit.relevance.scheduling import after
 
 Array = jax.Array
 
@@ -41,6 +43,7 @@ class Values(Evaluation):
         super().__init__(_run)
         self.settings, self.dtype = settings, settings.dtype
         self.carries: dict[Node, list[Array]] = {}
+        self._repeated: set[Node] = set()
         self.outputs = self.evaluate(graph, inputs)
 
     def widened(self, value: Value) -> Array:
@@ -48,6 +51,23 @@ class Values(Evaluation):
 
     def zeros(self, value: Value) -> Array:
         return jnp.zeros_like(self[value], self.dtype)
+
+    def resize_again(self, value: Value, relevance: Array) -> None:
+        """If `value` is the result of a resize, computes it anew once `relevance` is there.
+
+        That is cheap, and spares holding a decoder's largest arrays through the layers above.
+        """
+        nodes: list[Node] = []
+        while (node := value.producer) and node not in self._repeated:
+            if not (node.dependents and (roles.is_resize(node) or is_layout(node))):
+                break
+            nodes.insert(0, node)
+            value = node.dependents[0]
+        if any(map(roles.is_resize, nodes)):
+            self._known[value] = after(relevance, self[value])
+            self._repeated.update(nodes)
+            for node in nodes:
+                self._compute(node)
 
 
 def _run(node: Node, values: Values) -> Sequence[Array]:
@@ -90,6 +110,9 @@ def run_widened(node: Node, arrays: Sequence[Array], *, exact: bool = False) -> 
     """Computes an equation on data in the type of the relevance, and stays in that type."""
     if node.name in COPIES:
         return list(arrays[:1])
+    if node.name == "layerkit_resample":
+        # Its jaxpr is traced for the model's type.
+        return [node.bind([arrays[0].astype(node.output.dtype)])[0].astype(arrays[0].dtype)]
     if node.name == "scatter-add":
         # Its own combiner is traced for the model's type.
         operand, indices, updates = arrays

@@ -11,13 +11,19 @@ from layerkit._core.capture import capture
 from layerkit._graph.graph import Graph
 from layerkit._graph.tracing import Walker
 from layerkit.conv3d.pooling.definition import max_pool
+from layerkit.conv3d.resizing.definition import resample
 from layerkit.norm.definition import add_rounding_error
 
 
 def _stays_whole(call: Any) -> bool:
-    """A max pool's own gradient is already its rule, and far faster than its definition's."""
+    """The rules of a max pool and a linear resize are made of their own gradients.
+
+    Those are far faster than their definitions', and need none of the values inside.
+    """
     op, dtype = call.params["op"], call.invars[0].aval.dtype
-    return op is add_rounding_error or (op is max_pool and dtype in (np.float32, np.float64))
+    is_resize = op is resample and call.params["spec"].method == "linear"
+    has_own_gradient = (op is max_pool or is_resize) and dtype in (np.float32, np.float64)
+    return op is add_rounding_error or has_own_gradient
 
 
 WALKER = Walker("values", keeps_whole=_stays_whole)

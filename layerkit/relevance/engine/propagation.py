@@ -43,6 +43,8 @@ def propagate(plan: Plan, values: Values, start: Sequence[Array], ends: Sequence
 
 
 def _cross_layer(layer: Layer, values: Values, received: list[Array]) -> Result:
+    for value in (*layer.outputs, *layer.inputs):
+        values.resize_again(value, received[0])
     passed = list(layer.backward(values, received))
     if layer.kind is None:
         return passed, []

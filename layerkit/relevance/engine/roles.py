@@ -33,7 +33,9 @@ def is_weighted(node: Node) -> bool:
 
 
 def is_resize(node: Node) -> bool:
-    """Whether it is a product with a kernel that is made from positions alone."""
+    """Whether it is a linear `resize3d`, or a product with a kernel made from positions alone."""
+    if node.name == "layerkit_resample":
+        return True
     kernels = [value.facts for value in node.inputs if not value.dependent]
     return node.name in BILINEAR and any(k.positional and not k.stored for k in kernels)
 

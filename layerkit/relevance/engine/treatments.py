@@ -19,6 +19,7 @@ from layerkit.relevance.engine import folding
 from layerkit.relevance.engine.elementwise import Affine
 from layerkit.relevance.engine.folding import Chain
 from layerkit.relevance.engine.forward import Values, run_widened
+from layerkit.relevance.scheduling import after
 from layerkit.relevance.shares import MASKED_BELOW, LayerMap, stabilized_ratio, unbroadcast
 
 Array = jax.Array
@@ -46,6 +47,7 @@ def weighted(
     in_full = all(node.output.dtype == values.dtype for node in (chain.product, *chain.steps))
     output = chain.in_product_layout(values[chain.output]) if in_full else None
     layer = LayerMap(linear, source.facts.nonnegative, output)
+    x = after(relevance[0], x)
     result = rule(layer, x, kernel, bias, chain.in_product_layout(relevance[0]))
     if getattr(result, "shape", None) != x.shape:
         raise ValueError(

@@ -1,0 +1,53 @@
+"""Keeps XLA from computing early what a rule needs late.
+
+On a CPU, XLA runs an operation as soon as its operands are ready. A rule's denominators need only
+the forward pass, so those of all layers would be held at once, each as large as its layer's output.
+`optimization_barrier` is no help, since it is removed before XLA orders the program.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from layerkit._core.dispatch import partitioned_devices
+
+# An array with fewer entries is not worth a longer program.
+_LEAST_SIZE = 2**15
+
+
+def after(earlier: jax.Array, array: jax.Array) -> jax.Array:
+    """`array` itself. What is computed from it waits until `earlier` has been computed."""
+    return _after_p.bind(array, earlier) if earlier.size >= _LEAST_SIZE else array
+
+
+def _depend(array: jax.Array, earlier: jax.Array) -> jax.Array:
+    if not earlier.size:
+        return array
+    entry = lax.slice(earlier, (0,) * earlier.ndim, (1,) * earlier.ndim).reshape(())
+    bits = lax.bitcast_convert_type(entry.astype(jnp.float32), jnp.uint32)
+    # XLA fuses nothing across a sort. Fused, the entry would keep all that it is made from alive.
+    bits = lax.sort(jnp.stack([bits, ~bits]))[0]
+    # This holds for any entry, NaN included. Only LLVM sees that, when the order has been fixed.
+    always = bits | jnp.uint32(1) != 0
+    return lax.select(always, array, jnp.zeros_like(array))
+
+
+def _lower_for_cpu(ctx: Any, array: Any, earlier: Any) -> Any:
+    if partitioned_devices(ctx.module_context.axis_context) > 1:
+        # The one entry would have to be sent to every device.
+        return [array]
+    return mlir.lower_fun(_depend, multiple_results=False)(ctx, array, earlier)
+
+
+_after_p = core.Primitive("layerkit_after")
+_after_p.def_impl(lambda array, _: array)
+_after_p.def_abstract_eval(lambda array, _: array)
+ad.primitive_jvps[_after_p] = lambda args, tangents: (_after_p.bind(*args), tangents[0])
+# A `vmap` over the relevance alone still shares the denominators.
+batching.primitive_batchers[_after_p] = lambda args, axes: (_after_p.bind(*args), axes[0])
+mlir.register_lowering(_after_p, lambda _, array, __: [array])
+mlir.register_lowering(_after_p, _lower_for_cpu, platform="cpu")
