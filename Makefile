@@ -77,8 +77,9 @@ $(VENV)/.has-docs: pyproject.toml | $(BIN)/python
 $(VENV)/.has-test: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/pip install --editable '.[test,lint,docs]'
 	@# These ask for torchvision or timm, which the tests do not need and which fail beside
-	@# PyTorch's CPU build.
-	$(BIN)/pip install --no-deps zennit==0.5.1 monai==1.6.2 dynamic-network-architectures==0.4.4
+	@# PyTorch's CPU build. zennit-crp asks for an older Zennit.
+	$(BIN)/pip install --no-deps zennit==0.5.1 zennit-crp==0.6.0 \
+		monai==1.6.2 dynamic-network-architectures==0.4.4
 	touch $@ $(VENV)/.has-demo $(VENV)/.has-docs
 
 $(VENV)/.has-slow: $(VENV)/.has-test

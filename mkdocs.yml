@@ -23,6 +23,7 @@ nav:
       - recurrent.md
       - ntm.md
       - relevance.md
+      - concepts.md
       - relevance-support.md
       - faithfulness.md
       - recipes.md

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from layerkit._graph.sources import TORCH_OPERATION
 from layerkit.interop.aten.table import Translation
 
 
@@ -77,7 +78,9 @@ class Program:
                     tensors[step.name] = tensors[step.args[0]].viewed(view, step.has_gradient)
                 else:
                     own_key = jax.random.fold_in(key, index) if _draws(step, key) else None
-                    value = _run(step, own_key, *read((step.args, step.kwargs)))
+                    args, kwargs = read((step.args, step.kwargs))
+                    with jax.named_scope(f"{TORCH_OPERATION}{index}"):
+                        value = _run(step, own_key, args, kwargs)
                     tensors[step.name] = _Tensor(_Base(_detached(value, not step.has_gradient)))
             bases = [tensors[name].base for name in self.inputs]
             written = {index: base.value for index, base in enumerate(bases) if base.version}

@@ -1,5 +1,6 @@
 """`explain` as a Linen module."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from jax.typing import ArrayLike
 from layerkit.relevance.composites import Composite
 from layerkit.relevance.explanation import Explanation
 from layerkit.relevance.functions import explain
+from layerkit.relevance.keywords import options_of
 from layerkit.relevance.rules import Rule
 from layerkit.relevance.start import OutputRelevance
 
@@ -40,13 +42,15 @@ class LRP(nn.Module):
         if isinstance(model, nn.Module):
             # Linen cannot make variables inside the trace that `explain` takes.
             if self.is_initializing():
-                model(x, *args)
+                own = options_of(explain)
+                model(x, *args, **{key: each for key, each in options.items() if key not in own})
             module, variables = model.unbind()
             # Mutable and with a key, so that training mode gets our error and not Flax's.
             lenient: dict[str, Any] = {"mutable": True, "rngs": jax.random.key(0)}
 
-            def model(*inputs: Any) -> Any:
-                return module.apply(variables, *inputs, **lenient)[0]
+            @functools.wraps(module.__call__, updated=())
+            def model(*inputs: Any, **keywords: Any) -> Any:
+                return module.apply(variables, *inputs, **lenient | keywords)[0]
 
         return explain(
             model,

@@ -12,6 +12,8 @@ from layerkit._core.tables import table
 # A sound explanation's absolute sum grows too, where large contributions cancel: 40 times in a
 # pretrained ResNet-18 under `Epsilon`. DistilBERT under `norm_shift="pass"` reaches a million.
 _MOST_GROWTH = 1000
+# The kind of a line that stands for no layer, but for what `through` or `stop_at` leaves out.
+DROPPED = "dropped"
 
 
 @jax.tree_util.register_dataclass
@@ -23,7 +25,8 @@ class LayerRelevance:
       name: its kernel's path in the model, else its name scope, else its kind and index.
       kind: `"conv"`, `"dense"`, `"activation"`, `"sum"` and so on.
       rule: the name of the rule that served it.
-      relevance: the relevance at its output, stacked over the steps of a scan.
+      relevance: the relevance at its output, stacked over the steps of a scan. Under
+        `account="sums"`, two numbers: the sums of its positive and of its negative entries.
       absorbed: what it received less what it passed on, a scalar.
       passed: the absolute sum of what it passed on, a scalar.
     """
@@ -60,8 +63,8 @@ class Explanation:
     absorbed.
 
     Attributes:
-      relevance: shaped like `x`, which may be a pytree.
-      output: `model(x)`.
+      relevance: shaped like `x`, which may be a pytree, or like the output of `stop_at`.
+      output: `model(x)`, or the output of `start_at`.
       start: the relevance that the propagation began with, shaped like `output`.
       layers: a `LayerRelevance` for each layer, from input to output.
       no_target: if `target` was given, true for each sample whose target is out of range.
@@ -94,9 +97,10 @@ def _missing_targets(no_target: jax.Array | None) -> list[str]:
 
 def _blow_up(explanation: Explanation) -> list[str]:
     """Names the layer in which the relevance grew most, if it has grown beyond reason."""
-    if not explanation.layers:
+    layers = [layer for layer in explanation.layers if layer.kind != DROPPED]
+    if not layers:
         return []
-    sizes = [(_size(layer.relevance), _size(layer.passed), layer) for layer in explanation.layers]
+    sizes = [(_size(layer.relevance), _size(layer.passed), layer) for layer in layers]
     if not np.isfinite([_size(explanation.start), _size(explanation.relevance)]).all():
         broken = [
             layer.name

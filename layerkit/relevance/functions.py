@@ -1,18 +1,22 @@
 """`explain`: trace the model, group its equations into layers, and pass relevance back."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from layerkit._core import arguments
+from layerkit._graph.graph import Graph
+from layerkit.relevance import concepts
 from layerkit.relevance import start as starts
 from layerkit.relevance.composites import Composite, as_composite, default_composite
 from layerkit.relevance.engine import assignment, channels, forward, grouping, meshes, propagation
 from layerkit.relevance.engine.model import trace
+from layerkit.relevance.engine.routes import find_route
 from layerkit.relevance.explanation import Account, Explanation
+from layerkit.relevance.keywords import with_keywords
 from layerkit.relevance.rules import Rule
 
 
@@ -25,6 +29,11 @@ def explain(
     rules: Composite | Rule | None = None,
     class_axis: int | None = None,
     centered: bool = False,
+    start_at: str | None = None,
+    stop_at: str | None = None,
+    through: Mapping[str, Any] | None = None,
+    account: Literal["arrays", "sums"] = "arrays",
+    **model_options: Any,
 ) -> Explanation:
     """Divides a model's output among its inputs, by Layer-wise Relevance Propagation.
 
@@ -47,9 +56,18 @@ def explain(
         a convolution whose channels lie on another.
       centered: start from the target's logit less the mean logit. A language model needs that: its
         logits share a large offset, which says nothing about any word.
+      start_at: the name of a layer, as in `Explanation.layers`. Its output, before its activation,
+        stands in for the model's, and `target` indexes its channels.
+      stop_at: the name of a layer. The result's `relevance` is that at its output.
+      through: maps names of layers to channels: an index, several, or a boolean mask. Only those
+        pass relevance on, and what would go around the layer is dropped (Achtibat et al. 2023).
+        They may be traced, so that `vmap` gives a map for each.
+      account: with `"sums"`, the result's `layers` keep sums in place of arrays, to save memory.
+      **model_options: keyword arguments of the model, such as `train=False`.
 
     Raises:
       ValueError: if relevance reaches an operation with no rule, or the model is in training mode.
+      TypeError: for a keyword that the model does not take, or that is one of these misspelt.
 
     Examples:
       >>> kernel = jnp.array([[1.0, -1.0], [2.0, 0.5], [0.0, 1.0]])
@@ -73,23 +91,41 @@ def explain(
             f"explain: got both centered={centered!r} and output_relevance, which each say where "
             "relevance starts. Pass target with centered, or output_relevance alone."
         )
-    given = as_composite("explain", rules)
+    if not isinstance(account, str) or account not in ("arrays", "sums"):
+        raise ValueError(f"explain: unknown account {account!r}. Pass 'arrays' or 'sums'.")
+    given, through = as_composite("explain", rules), concepts.check_through(through)
     x = jax.tree.map(lambda leaf: arguments.as_array("explain", "x", leaf), x)
     leaves, structure = jax.tree.flatten(x)
     if not leaves:
         raise TypeError(f"explain: x is {x!r}, which holds no array. Pass the model's input.")
 
-    graph = trace(model, x, args)
-    shape = graph.outputs[0].shape
+    graph = trace(with_keywords(explain, model, model_options), x, args)
     # The model has been traced under the user's settings. They do not bind the rules' arithmetic.
     with jax.numpy_dtype_promotion("standard"), jax.debug_infs(False):
         dtype = arguments.accumulator_type(jnp.result_type(*leaves, graph.outputs[0].dtype))
         composite = given or default_composite()
         grouping.tag_model("explain", graph)
-        if class_axis is None:
-            axis = channels.class_axis(graph)
+        plan = grouping.group_model(graph, composite)
+        route = find_route(plan, start_at, stop_at, through)
+        exact = assignment.assign(plan, given)
+        settings = forward.Settings(dtype, exact, composite.stabilizer, account == "arrays")
+
+        first, last = route.first, route.last
+        # The values of the output and of its logits.
+        begin, logits = (first.result, first.result) if first else graph.outputs
+        if class_axis is not None:
+            axis = starts.check_class_axis("explain", class_axis, begin.shape)
         else:
-            axis = starts.check_class_axis("explain", class_axis, shape)
+            axis = channels.channel_axis(graph, begin) if first else channels.class_axis(graph)
+        if output_relevance is None:
+            starts.check_unambiguous("explain", begin.shape, x)
+        masks = {
+            key: concepts.channel_mask(
+                key, through[key], end.result.shape, channels.channel_axis(graph, end.result)
+            )
+            for _, end, key, _ in route.legs
+            if end and key is not None
+        }
 
         def choose_start(output: jax.Array, logits: jax.Array) -> jax.Array:
             if output_relevance is not None:
@@ -97,17 +133,20 @@ def explain(
             chosen = starts.target_mask("explain", target, output, logits, axis)
             return starts.target_start(chosen, logits, axis, centered)
 
-        def run(inputs: Sequence[jax.Array], choose_start: meshes.Start) -> tuple[Any, ...]:
-            plan = grouping.group_model(graph, composite)
-            settings = forward.Settings(dtype, assignment.assign(plan, given), composite.stabilizer)
-            if output_relevance is None:
-                starts.check_unambiguous("explain", shape, x)
-            values = forward.Values(graph, inputs, settings)
-            output = jnp.asarray(values[graph.outputs[0]])
-            start = choose_start(output, values.widened(graph.outputs[1]))
-            relevance, account = propagation.propagate(plan, values, [start], graph.inputs)
-            return list(relevance), output, start, Account(account)
+        def run(arrays: Any, choose_start: meshes.Start) -> tuple[Any, ...]:
+            inputs, masks = arrays
+            needed = Graph(graph.inputs, graph.nodes, [begin, logits])
+            needed.prune()
+            values = forward.Values(needed, inputs, settings)
+            output = jnp.asarray(values[begin])
+            start = choose_start(output, values.widened(logits))
+            relevance, lines = propagation.follow_route(route, values, start, masks)
+            return relevance, output, start, Account(lines)
 
-        relevance, output, start, account = meshes.run_on_mesh(run, graph, leaves, choose_start)
-        no_target = None if target is None else starts.lacks_target(target, shape, axis)
-    return Explanation(jax.tree.unflatten(structure, relevance), output, start, account, no_target)
+        ends = [last.result] if last else graph.inputs
+        parts, output, start, layers = meshes.run_on_mesh(
+            run, graph, (leaves, masks), choose_start, begin, ends
+        )
+        no_target = None if target is None else starts.lacks_target(target, begin.shape, axis)
+    relevance = parts[0] if last else jax.tree.unflatten(structure, parts)
+    return Explanation(relevance, output, start, layers, no_target)

@@ -14,6 +14,12 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from layerkit._core import versions
+from layerkit._core.arguments import accumulator_type
+
+# True while `explain` traces a model. It is part of the key under which `jit` keeps a trace.
+is_explained = jax.make_user_context(False)
+
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
@@ -79,8 +85,8 @@ def with_rule(
     Args:
       function: returns one array. Its inputs are those of its positional arguments that are arrays.
       rule: `rule(*inputs, output, relevance)` returns the relevance at the one input, or a tuple
-        with an array or None for each. It runs after the model has returned, so whatever traced
-        array it needs must be among the inputs.
+        with an array or None for each. It may read other arrays, such as its module's parameters.
+        Those count as constants.
 
     Examples:
       >>> from layerkit.relevance import explain
@@ -113,9 +119,50 @@ def with_rule(
     def marked(*args: Parameters.args, **kwargs: Parameters.kwargs) -> jax.Array:
         output = _one_array("with_rule", function(*args, **kwargs))
         inputs = [jnp.asarray(arg) for arg in args if isinstance(arg, jax.Array | np.ndarray)]
-        return mark_p.bind(output, *inputs, role="custom", rule=checked_rule)
+        closed, held = _without_closure(checked_rule, inputs, output)
+        return mark_p.bind(output, *inputs, *held, role="custom", rule=closed, held=len(held))
 
     return marked
+
+
+def _without_closure(
+    rule: Callable[..., list[jax.Array]], inputs: list[jax.Array], output: jax.Array
+) -> tuple[Callable[..., Any], list[jax.Array]]:
+    """The traced arrays that a rule reads, and the rule with those as further inputs.
+
+    It runs after the model's trace has ended, when they can no longer be read.
+    """
+    if not is_explained.value:
+        return rule, []
+    relevance = jnp.zeros_like(output, accumulator_type(output.dtype))
+    try:
+        traced = jax.make_jaxpr(lambda *arrays: rule(*arrays))(*inputs, output, relevance)
+    except Exception as error:
+        # Relevance may never reach it, or it may need the concrete arrays that it gets later.
+        return _tried_later(rule, error), []
+    jaxpr, constants = versions.open_jaxpr(traced)
+    if not any(isinstance(each, jax.core.Tracer) for each in constants):
+        return rule, []
+    count, dtype = len(inputs), relevance.dtype
+
+    @functools.wraps(rule, updated=())
+    def closed(*arrays: jax.Array) -> list[jax.Array | None]:
+        *held, output, relevance = arrays[count:]
+        parts = jax.core.eval_jaxpr(jaxpr, held, *arrays[:count], output, relevance.astype(dtype))
+        return [*(part.astype(relevance.dtype) for part in parts), *[None] * len(held)]
+
+    return closed, [mark_p.bind(each, role="constant", rule=None) for each in constants]
+
+
+def _tried_later(rule: Callable[..., Any], error: Exception) -> Callable[..., Any]:
+    @functools.wraps(rule, updated=())
+    def tried(*arrays: jax.Array) -> Any:
+        try:
+            return rule(*arrays)
+        except jax.errors.UnexpectedTracerError:
+            raise error from None
+
+    return tried
 
 
 def _mark_results(
@@ -150,10 +197,14 @@ def _one_array(op: str, output: Any) -> jax.Array:
     return jnp.asarray(output)
 
 
-def _batch(args: Any, axes: Any, *, role: str, rule: Any) -> tuple[jax.Array, int]:
+def _batch(args: Any, axes: Any, *, role: str, rule: Any, held: int = 0) -> tuple[jax.Array, int]:
+    """The last `held` operands are what the rule reads. The samples may share those."""
     size = next(arg.shape[axis] for arg, axis in zip(args, axes, strict=True) if axis is not None)
-    args = [batching.bdim_at_front(arg, axis, size) for arg, axis in zip(args, axes, strict=True)]
-    return mark_p.bind(*args, role=role, rule=rule and jax.vmap(rule)), 0
+    count = len(args) - held
+    pairs = zip(args[:count], axes, strict=False)
+    fronted = [batching.bdim_at_front(arg, axis, size) for arg, axis in pairs]
+    mapped = rule and jax.vmap(rule, (*[0] * (count - 1), *axes[count:], 0, 0))
+    return mark_p.bind(*fronted, *args[count:], role=role, rule=mapped, held=held), 0
 
 
 mark_p = core.Primitive("layerkit_mark")

@@ -21,12 +21,12 @@ _LEAST_SIZE = 2**15
 
 def after(earlier: jax.Array, array: jax.Array) -> jax.Array:
     """`array` itself. What is computed from it waits until `earlier` has been computed."""
-    return _after_p.bind(array, earlier) if earlier.size >= _LEAST_SIZE else array
+    # In an export, a size may be a symbol.
+    is_large = isinstance(earlier.size, int) and earlier.size >= _LEAST_SIZE
+    return _after_p.bind(array, earlier) if is_large else array
 
 
 def _depend(array: jax.Array, earlier: jax.Array) -> jax.Array:
-    if not earlier.size:
-        return array
     entry = lax.slice(earlier, (0,) * earlier.ndim, (1,) * earlier.ndim).reshape(())
     bits = lax.bitcast_convert_type(entry.astype(jnp.float32), jnp.uint32)
     # XLA fuses nothing across a sort. Fused, the entry would keep all that it is made from alive.

@@ -2,7 +2,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import linen as nn
+from flax import nnx
 
+import layerkit
 from layerkit.relevance import as_activation, as_constant, as_gate, explain, with_rule
 from tests.relevance.oracles import explained
 from tests.support import assert_close, normal
@@ -62,6 +65,82 @@ def test_a_marked_activation_after_a_layer_is_not_folded():
     assert_close(
         explained(lambda x: shifted(x @ kernel), X, output_relevance=START).relevance, START, 1e-3
     )
+
+
+class Powers(nnx.Module):
+    """A product of powers, which hands relevance back in proportion to its exponents."""
+
+    def __init__(self, exponents):
+        self.exponents = nnx.Param(jnp.asarray(exponents))
+
+    def product(self, row):
+        return (row ** self.exponents[...]).prod(keepdims=True)
+
+    def rule(self, row, output, relevance):
+        return relevance * self.exponents[...] / self.exponents[...].sum()
+
+    def __call__(self, row):
+        return with_rule(self.product, self.rule)(row)
+
+
+EXPONENTS = np.float32([1, 2, 3, 4])
+BY_EXPONENT = np.tile(EXPONENTS / 10, (3, 1))
+
+
+@pytest.mark.parametrize("over_rows", [*OVER_ROWS, lambda f: layerkit.accelerate(jax.vmap(f))])
+def test_a_rule_reads_its_modules_parameters(over_rows):
+    def run(module):
+        return explain(over_rows(module), abs(X), output_relevance=1.0).relevance
+
+    assert_close(jax.jit(run)(Powers(EXPONENTS)), BY_EXPONENT)
+
+
+def test_a_rule_reads_parameters_that_change_or_differ_by_sample():
+    rows = nnx.jit(nnx.vmap(lambda module, row: module(row)))
+    module = Powers(abs(START))
+    # This leaves a trace in `jit`'s cache that was not made for `explain`.
+    rows(module, abs(X))
+    for exponents in (abs(START), BY_EXPONENT):
+        module.exponents[...] = jnp.asarray(exponents)
+        result = explain(lambda x: rows(module, x), abs(X), output_relevance=1.0)
+        assert_close(result.relevance, exponents / exponents.sum(1, keepdims=True))
+
+
+def test_relevance_has_a_gradient_in_the_parameters_that_a_rule_reads():
+    def first(module):
+        return explain(module, abs(X[0]), output_relevance=1.0).relevance[0]
+
+    assert_close(jax.jit(jax.grad(first))(Powers(EXPONENTS)), np.float32([9, -1, -1, -1]) / 100)
+
+
+def test_a_rule_reads_linen_parameters_and_hidden_values_as_constants():
+    class Layer(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            weights, running = self.param("weights", lambda _: EXPONENTS), jnp.cumprod(x, 1)
+            return with_rule(jnp.sort, lambda x, y, r: r * weights[None] * running)(x)
+
+    lrp = layerkit.linen.LRP(Layer())
+    variables = lrp.init(jax.random.key(0), X)
+    result = jax.jit(lambda v: lrp.apply(v, X, output_relevance=START))(variables)
+    assert_close(result.relevance, START * EXPONENTS * X.cumprod(1))
+
+
+def test_a_rule_runs_only_in_explain_where_it_may_use_numpy():
+    seen = []
+    marked = with_rule(jnp.sort, lambda x, y, r: seen.append(x) or np.asarray(r)[:, ::-1])
+    jax.jit(marked)(X)
+    assert not seen
+    assert_close(explain(marked, X, output_relevance=START).relevance, START[:, ::-1])
+
+
+def test_a_faulty_rule_that_reads_parameters_gives_its_own_error():
+    class Faulty(Powers):
+        def rule(self, row, output, relevance):
+            return self.exponents[...][:2]
+
+    with pytest.raises(ValueError, match=r"returned \[\(2,\)\]"):
+        explain(Faulty(EXPONENTS), X[0])
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Gives each layer its name, and each weighted layer its rule."""
+"""Gives each layer its name and its layout, and each weighted layer its rule."""
 
 import collections
 import fnmatch
@@ -6,9 +6,10 @@ import functools
 
 from layerkit._graph import sources
 from layerkit._graph.graph import Value
+from layerkit._graph.operations import is_layout
 from layerkit.relevance.composites import Composite, default_composite
 from layerkit.relevance.engine import roles, treatments
-from layerkit.relevance.engine.layers import Layer, Plan
+from layerkit.relevance.engine.layers import Block, Layer, Plan
 from layerkit.relevance.rules import Rule, ZBox, tolerates_inexact_zeros
 
 # The usual names of a module's main array, which add nothing to the module's own.
@@ -24,6 +25,29 @@ def name_layers(plan: Plan, fullest: Plan) -> None:
         counts[layer.kind] += 1
     for layer in plan.layers():
         layer.name = names[layer.kind, layer.outputs[0]]
+
+
+def find_views(plan: Plan) -> None:
+    """`from_torch` computes channels-last, and ends each operation in PyTorch's layout again."""
+    consumers = plan.graph.sole_consumers()
+    for step in plan.steps:
+        if isinstance(step, Block):
+            for inner in step.plans:
+                find_views(inner)
+        elif step.kind and step.node and (operation := sources.torch_operation(step.node)):
+            while (move := consumers.get(step.result)) and is_layout(move):
+                if sources.torch_operation(move) != operation:
+                    break
+                step.view += (move,)
+
+
+def with_slashes(name: str) -> str:
+    """A name as the account spells it, from one with PyTorch's dots."""
+    return name.replace(".", "/")
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return any(fnmatch.fnmatchcase(name, each) for each in (pattern, with_slashes(pattern)))
 
 
 def assign(plan: Plan, given: Composite | None) -> set[Value]:
@@ -62,7 +86,7 @@ def _default(layers: list[Layer]) -> Composite:
 
 def _choose(composite: Composite, layer: Layer, is_last: bool) -> Rule:
     for pattern, rule in (composite.by_name or {}).items():
-        if fnmatch.fnmatchcase(layer.name, pattern):
+        if _matches(layer.name, pattern):
             return rule
     if composite.last is not None and is_last:
         return composite.last
@@ -78,7 +102,7 @@ def _is_first(layer: Layer) -> bool:
 def _check_used(composite: Composite, weighted: list[Layer], last: list[Layer]) -> None:
     names = list(dict.fromkeys(layer.name for layer in weighted))
     for pattern in composite.by_name or ():
-        if not any(fnmatch.fnmatchcase(name, pattern) for name in names):
+        if not any(_matches(name, pattern) for name in names):
             raise ValueError(
                 f"explain: the by_name pattern {pattern!r} matches no weighted layer. "
                 f"Match one of {names}."

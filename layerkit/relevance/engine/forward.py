@@ -29,11 +29,13 @@ class Settings(NamedTuple):
       dtype: the type of the relevance.
       exact: the results of the convolutions that must keep zeros and ties as they are.
       stabilizer: the `ε` of sums, means and attention.
+      keeps_arrays: the account holds each layer's relevance, and not just its sums.
     """
 
     dtype: np.dtype
     exact: Container[Value]
     stabilizer: float
+    keeps_arrays: bool
 
 
 class Values(Evaluation):

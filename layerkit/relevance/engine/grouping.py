@@ -4,7 +4,6 @@ A layer is anchored on its last equation and jumps to its inputs. So the equatio
 no rule, and neither do those that relevance never reaches.
 """
 
-import contextlib
 import dataclasses
 from collections.abc import Sequence
 
@@ -73,11 +72,13 @@ def group_model(graph: Graph, composite: Composite) -> Plan:
     folding.attach_biases(graph)
     plan = fullest = _group(graph, graph.outputs[1:], composite)
     if composite.attention == "cp_lrp":
+        through_keys = dataclasses.replace(composite, attention="attn_lrp")
+        fullest = _group(graph, graph.outputs[1:], through_keys)
         # Where the queries and keys have no rule, no other composite has names to agree with.
-        with contextlib.suppress(ValueError):
-            through_keys = dataclasses.replace(composite, attention="attn_lrp")
-            fullest = _group(graph, graph.outputs[1:], through_keys)
+        if fullest.refusal() and not plan.refusal():
+            fullest = plan
     assignment.name_layers(plan, fullest)
+    assignment.find_views(plan)
     return plan
 
 
@@ -93,19 +94,37 @@ def _group(graph: Graph, outputs: Sequence[Value], composite: Composite) -> Plan
             continue
         step: Layer | Block
         if complex_maps.computes_with_complex(node):
-            step = classifier.layer(node)
+            step = _layer_or_refusal(classifier, node)
         elif node.name == "scan":
             step = _group_scan(node, positions, composite)
         elif node.name == "cond":
             step = _group_cond(node, positions, composite)
         else:
-            step = classifier.layer(node)
+            step = _layer_or_refusal(classifier, node)
         steps.append(step)
         reached.update(value for value in step.inputs if value.dependent)
         if isinstance(step, Block):
             states = dict.fromkeys(value for value in step.inputs if not value.dependent)
             steps += [_sink(value, "initial_state", node) for value in states]
     return Plan(graph, list(outputs), steps[::-1], reached)
+
+
+def _layer_or_refusal(classifier: Classifier, node: Node) -> Layer:
+    """An operation with no rule is no error yet: relevance may stop before it, or start after."""
+    try:
+        return classifier.layer(node)
+    except ValueError as error:
+        inputs, outputs = _real_sources(node), [v for v in node.outputs if v.dependent]
+        return Layer(None, "", inputs, outputs, treatments.absorb, node, refusal=error)
+
+
+def _real_sources(node: Node) -> list[Value]:
+    """Its operands, and in place of a complex one, which holds no relevance, what that is from."""
+    found = list(dict.fromkeys(node.dependents))
+    for value in found:
+        if complex_maps.is_complex(value) and value.producer:
+            found.extend(each for each in value.producer.dependents if each not in found)
+    return [value for value in found if not complex_maps.is_complex(value)]
 
 
 def _sink(value: Value, kind: str, node: Node | None) -> Layer:

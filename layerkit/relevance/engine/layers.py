@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import jax
 
 from layerkit._graph.graph import Graph, Node, Value
-from layerkit.relevance.engine.folding import Chain
+from layerkit.relevance.engine.folding import Chain, undo_moves
 from layerkit.relevance.engine.forward import Values
 
 Backward = Callable[[Values, Sequence[jax.Array]], Sequence[jax.Array]]
@@ -23,6 +23,8 @@ class Layer:
       node: its last equation.
       chain: for a weighted layer, its product and what folds into it.
       conserves: it never absorbs anything, so the account need not show rounding errors for it.
+      view: the reshapes and transposes that bring its output to the layout that users know.
+      refusal: what to raise if relevance has to cross it, since it has no rule.
     """
 
     kind: str | None
@@ -34,6 +36,26 @@ class Layer:
     chain: Chain | None = None
     conserves: bool = False
     name: str = ""
+    view: tuple[Node, ...] = ()
+    refusal: ValueError | None = None
+
+    @property
+    def result(self) -> Value:
+        """Its output as users know it."""
+        return self.view[-1].output if self.view else self.outputs[0]
+
+    def as_result(self, array: jax.Array) -> jax.Array:
+        """Lays an array out as `result`, if it is as its first output."""
+        for move in self.view:
+            if move.name == "transpose":
+                array = array.transpose(move.params["permutation"])
+            else:
+                array = array.reshape(move.output.shape)
+        return array
+
+    def as_output(self, array: jax.Array) -> jax.Array:
+        """The inverse of `as_result`."""
+        return undo_moves(self.view, array)
 
 
 @dataclasses.dataclass(eq=False)
@@ -77,3 +99,11 @@ class Plan:
                     yield from plan.layers()
             elif step.kind:
                 yield step
+
+    def refusal(self) -> ValueError | None:
+        """That of the step nearest the output which has no rule."""
+        for step in reversed(self.steps):
+            found = map(Plan.refusal, step.plans) if isinstance(step, Block) else [step.refusal]
+            if refusal := next(filter(None, found), None):
+                return refusal
+        return None

@@ -11,24 +11,24 @@ from jax.extend.core import primitives
 from jax.sharding import NamedSharding, PartitionSpec
 
 from layerkit._core import sharding
-from layerkit._graph.graph import Graph, Node
+from layerkit._graph.graph import Graph, Node, Value
 
 Start = Callable[[jax.Array, jax.Array], jax.Array]
 # From the inputs, and the start for an output and its logits: relevance, output, start, account.
-Run = Callable[[Sequence[jax.Array], Start], tuple[Any, ...]]
+Run = Callable[[Any, Start], tuple[Any, ...]]
 
 
-def run_on_mesh(run: Run, graph: Graph, inputs: Sequence[jax.Array], start: Start) -> Any:
-    """Calls `run`. The relevance is then split as the inputs are, and the output as the model's."""
+def run_on_mesh(
+    run: Run, graph: Graph, inputs: Any, start: Start, begin: Value, ends: Sequence[Value]
+) -> Any:
+    """Calls `run`. The relevance is then split as `ends` are, and the output as `begin`."""
     mesh = sharding.explicit_mesh(value.aval for value in graph.values())
     if mesh is None:
         return run(inputs, start)
-    *layouts, output = (
-        NamedSharding(mesh, value.aval.sharding.spec) for value in (*graph.inputs, graph.outputs[0])
-    )
+    *layouts, output = (NamedSharding(mesh, value.aval.sharding.spec) for value in (*ends, begin))
     stored = [value for value in set(graph.values()) if isinstance(value.constant, jax.Array)]
 
-    def automatic(inputs: Sequence[jax.Array], constants: list[jax.Array]) -> tuple[Any, ...]:
+    def automatic(inputs: Any, constants: list[jax.Array]) -> tuple[Any, ...]:
         for value, constant in zip(stored, constants, strict=True):
             value.constant = constant
         for node in graph.walk():

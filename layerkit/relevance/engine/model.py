@@ -13,6 +13,7 @@ from layerkit._graph.tracing import Walker
 from layerkit.conv3d.pooling.definition import max_pool
 from layerkit.conv3d.resizing.definition import resample
 from layerkit.norm.definition import add_rounding_error
+from layerkit.relevance.marks import is_explained
 
 
 def _stays_whole(call: Any) -> bool:
@@ -32,7 +33,8 @@ WALKER = Walker("values", keeps_whole=_stays_whole)
 def trace(model: Callable[..., Any], x: Any, args: tuple[Any, ...]) -> Graph:
     """The graph from the leaves of `x` to `model(x, *args)`. The model's arrays are constants."""
     captured = capture(model, args)
-    jaxpr, output = jax.make_jaxpr(captured.call, return_shape=True)(captured.arrays, x)
+    with is_explained(True):
+        jaxpr, output = jax.make_jaxpr(captured.call, return_shape=True)(captured.arrays, x)
     _check_output(output)
     graph = WALKER.graph(jaxpr)
     for value, array, path in zip(graph.inputs, captured.arrays, captured.paths, strict=False):

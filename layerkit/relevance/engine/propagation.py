@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,12 +10,35 @@ import jax.numpy as jnp
 
 from layerkit._core.autodiff import vary_together
 from layerkit._graph.graph import Value, scan_parts
-from layerkit.relevance.engine.forward import Values
+from layerkit.relevance.engine.forward import Settings, Values
 from layerkit.relevance.engine.layers import Block, Layer, Plan
-from layerkit.relevance.explanation import LayerRelevance
+from layerkit.relevance.engine.routes import Route
+from layerkit.relevance.explanation import DROPPED, LayerRelevance
 
 Array = jax.Array
 Result = tuple[list[Array], list[LayerRelevance]]
+
+
+def follow_route(route: Route, values: Values, start: Array, masks: Mapping[str, Array]) -> Result:
+    """Takes relevance along a route. `start`, `masks` and the result are in the users' layouts."""
+    relevance, above, account = [start], route.first, list[LayerRelevance]()
+    for plan, end, key, bypasses in route.legs:
+        ends = [end.outputs[0], *bypasses] if end else plan.graph.inputs
+        start = above.as_output(relevance[0]) if above else relevance[0]
+        relevance, lines = propagate(plan, values, [start], ends)
+        account = lines + account
+        if end:
+            arrived, dropped = end.as_result(relevance[0]), relevance[1:]
+            if key is not None:
+                dropped.append(jnp.where(masks[key], 0, arrived))
+                arrived = jnp.where(masks[key], arrived, 0)
+            if dropped:
+                total = jnp.stack([part.sum() for part in dropped]).sum()
+                option = "stop_at" if key is None else "through"
+                shown = _recorded(total, values.settings)
+                account.insert(0, LayerRelevance(f"past {end.name}", DROPPED, option, shown, total))
+            relevance, above = [arrived], end
+    return relevance, account
 
 
 def propagate(plan: Plan, values: Values, start: Sequence[Array], ends: Sequence[Value]) -> Result:
@@ -53,8 +76,15 @@ def _cross_layer(layer: Layer, values: Values, received: list[Array]) -> Result:
     else:
         absorbed = jnp.asarray(sum(r.sum() for r in received) - sum(r.sum() for r in passed))
     size = sum((jnp.abs(r).sum() for r in passed), jnp.zeros_like(absorbed))
-    line = LayerRelevance(layer.name, layer.kind, layer.rule, received[0], absorbed, size)
-    return passed, [line]
+    shown = _recorded(layer.as_result(received[0]), values.settings)
+    return passed, [LayerRelevance(layer.name, layer.kind, layer.rule, shown, absorbed, size)]
+
+
+def _recorded(relevance: Array, settings: Settings) -> Array:
+    """What the account keeps: all of it, or the sums of its positive and its negative entries."""
+    if settings.keeps_arrays:
+        return relevance
+    return jnp.stack([jnp.maximum(relevance, 0).sum(), jnp.minimum(relevance, 0).sum()])
 
 
 def _cross_scan(block: Block, values: Values, received: list[Array]) -> Result:
@@ -84,7 +114,12 @@ def _cross_scan(block: Block, values: Values, received: list[Array]) -> Result:
         not node.params["reverse"],
     )
     account = [
-        dataclasses.replace(line, absorbed=line.absorbed.sum(), passed=jnp.sum(line.passed))
+        dataclasses.replace(
+            line,
+            relevance=line.relevance if values.settings.keeps_arrays else line.relevance.sum(0),
+            absorbed=line.absorbed.sum(),
+            passed=jnp.sum(line.passed),
+        )
         for line in account
     ]
     return totals + initial + stacked, account
@@ -98,22 +133,29 @@ def _cross_cond(block: Block, values: Values, received: list[Array]) -> Result:
         inner = Values(taken.graph, operands, values.settings)
         ends = [taken.graph.inputs[position - 1] for position in block.exits]
         passed, own = propagate(taken, inner, received, ends)
-        accounts = [own if plan is taken else _idle(plan, received[0]) for plan in block.plans]
+        accounts = [
+            own if plan is taken else _idle(plan, received[0], values.settings)
+            for plan in block.plans
+        ]
         return vary_together((passed, [line for account in accounts for line in account]))
 
     return jax.lax.switch(index, [functools.partial(branch, plan) for plan in block.plans])
 
 
-def _idle(plan: Plan, like: Array, lengths: tuple[int, ...] = ()) -> list[LayerRelevance]:
+def _idle(
+    plan: Plan, like: Array, settings: Settings, lengths: tuple[int, ...] = ()
+) -> list[LayerRelevance]:
     account = []
     for step in plan.steps:
         if isinstance(step, Block):
             length = (step.node.params["length"],) if step.node.name == "scan" else ()
             account += [
-                line for inner in step.plans for line in _idle(inner, like, lengths + length)
+                line
+                for inner in step.plans
+                for line in _idle(inner, like, settings, lengths + length)
             ]
         elif step.kind:
-            zeros = jnp.zeros_like(like, shape=lengths + step.outputs[0].shape)
-            total = zeros.sum()
+            zeros = jnp.zeros_like(like, shape=lengths + step.result.shape)
+            zeros, total = _recorded(zeros, settings), zeros.sum()
             account.append(LayerRelevance(step.name, step.kind, step.rule, zeros, total, total))
     return account
