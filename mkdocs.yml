@@ -25,6 +25,8 @@ nav:
       - relevance.md
       - concepts.md
       - relevance-support.md
+      - relevance-metrics.md
+      - relevance-plots.md
       - faithfulness.md
       - recipes.md
       - checkpoints.md

@@ -3,10 +3,8 @@
 The inputs were fixed before any was scored. Do not swap one for a better score.
 """
 
-import dataclasses
-from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 import skimage.data
 from flax import nnx
@@ -48,24 +46,12 @@ PROMPTS = [
 ]
 
 
-@dataclasses.dataclass(frozen=True)
-class Task:
-    """A model and a batch of inputs, each made of parts: patches or tokens.
-
-    Attributes:
-      inputs: the model's arguments, of which the first is explained.
-      removable: `(N, parts)`, false for padding and special tokens.
-      run_scaled: `(model, scales, *inputs)` to the logits, with each part times its scale.
-      sum_parts: from relevance shaped like the first input to `(N, parts)`.
-      centered: whether a logit counts less the mean logit.
-    """
+class Task(NamedTuple):
+    """A model, its arguments, and the options that `rank_rules` gets for it."""
 
     model: nnx.Module
     inputs: tuple[np.ndarray, ...]
-    removable: np.ndarray
-    run_scaled: Callable[..., jax.Array]
-    sum_parts: Callable[[jax.Array], jax.Array] = lambda relevance: relevance
-    centered: bool = False
+    options: dict[str, Any]
 
 
 def photographs() -> np.ndarray:
@@ -75,16 +61,8 @@ def photographs() -> np.ndarray:
 
 
 def image_task(model: nnx.Module, images: np.ndarray) -> Task:
-    """The images are normalised, so a scale of zero gives a patch the mean colour."""
-    side = SIZE // PATCH
-
-    def run_scaled(model: nnx.Module, scales: jax.Array, x: jax.Array) -> jax.Array:
-        return model(x * scales.reshape(-1, side, side, 1).repeat(PATCH, 1).repeat(PATCH, 2))
-
-    def sum_parts(relevance: jax.Array) -> jax.Array:
-        return relevance.reshape(-1, side, PATCH, side, PATCH * 3).sum((2, 4)).reshape(-1, side**2)
-
-    return Task(model, (images,), np.ones((len(images), side**2), bool), run_scaled, sum_parts)
+    """The images are normalised, so zero gives a patch the mean colour."""
+    return Task(model, (images,), {"patch_size": PATCH})
 
 
 def resnet18() -> Task:
@@ -97,22 +75,18 @@ def vit_b16() -> Task:
 
 
 def distilbert() -> Task:
-    def run_scaled(model, scales: jax.Array, tokens: jax.Array, mask: jax.Array) -> jax.Array:
-        return model.from_embeddings(model.word_embeddings(tokens) * scales[..., None], mask)
-
     vocabulary = explain_sentiment.load_vocabulary()
     tokens, mask = explain_sentiment.tokenize(REVIEWS, vocabulary)
     words = mask & ~np.isin(tokens, [vocabulary.index("[CLS]"), vocabulary.index("[SEP]")])
-    return Task(explain_sentiment.load_model(), (tokens, mask), words, run_scaled)
+    return Task(explain_sentiment.load_model(), (tokens, mask), {"removable": words})
 
 
 def distilgpt2() -> Task:
-    def run_scaled(model, scales: jax.Array, tokens: jax.Array, lengths: jax.Array) -> jax.Array:
-        return model.from_embeddings(model.wte(tokens) * scales[..., None], lengths)
-
     tokens, lengths = explain_next_word.tokenize(PROMPTS, explain_next_word.load_tokenizer())
     words = np.arange(tokens.shape[1]) < lengths[:, None]
-    return Task(explain_next_word.load_model(), (tokens, lengths), words, run_scaled, centered=True)
+    return Task(
+        explain_next_word.load_model(), (tokens, lengths), {"removable": words, "centered": True}
+    )
 
 
 TASKS = {"resnet18": resnet18, "distilbert": distilbert, "distilgpt2": distilgpt2, "vit": vit_b16}

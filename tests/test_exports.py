@@ -18,9 +18,9 @@ PUBLIC = {
     "layerkit.recurrent": """DenseParams GRUParams HeadParams LSTMParams LSTMState NTMParams
         NTMState RNNParams generate gru lstm ntm rnn temperature_sampler unroll""",
     "layerkit.relevance": """AlphaBeta Composite Epsilon Explanation Flat Gamma LayerRelevance
-        WSquare ZBox ZPlus as_activation as_constant as_gate epsilon_alpha2_beta1
+        Ranking WSquare ZBox ZPlus as_activation as_constant as_gate epsilon_alpha2_beta1
         epsilon_alpha2_beta1_flat epsilon_gamma_box epsilon_plus epsilon_plus_flat explain
-        perturbation_area perturbation_curve pointing_game relevance_mass with_rule""",
+        perturbation_area perturbation_curve pointing_game rank_rules relevance_mass with_rule""",
     "layerkit.relevance.plots": "plot_heatmap plot_series plot_slices tokens_html",
     "layerkit.interop": "from_torch load_torch torch_state_dict",
 }

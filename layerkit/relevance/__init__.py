@@ -15,9 +15,11 @@ from layerkit.relevance.explanation import Explanation, LayerRelevance
 from layerkit.relevance.functions import explain
 from layerkit.relevance.marks import as_activation, as_constant, as_gate, with_rule
 from layerkit.relevance.metrics import (
+    Ranking,
     perturbation_area,
     perturbation_curve,
     pointing_game,
+    rank_rules,
     relevance_mass,
 )
 from layerkit.relevance.rules import AlphaBeta, Epsilon, Flat, Gamma, WSquare, ZBox, ZPlus
@@ -30,6 +32,7 @@ __all__ = [
     "Flat",
     "Gamma",
     "LayerRelevance",
+    "Ranking",
     "WSquare",
     "ZBox",
     "ZPlus",
@@ -45,6 +48,7 @@ __all__ = [
     "perturbation_area",
     "perturbation_curve",
     "pointing_game",
+    "rank_rules",
     "relevance_mass",
     "with_rule",
 ]

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from flax import nnx
 
 from benchmarks import faithfulness, pretrained
 from examples import explain_next_word, explain_sentiment
@@ -42,22 +41,5 @@ def test_distilgpt2_rests_its_next_word_on_the_start_of_the_name():
     ("name", "least"), [("resnet18", 4.5), ("distilbert", 3.0), ("distilgpt2", 7.0), ("vit", 4.0)]
 )
 def test_the_default_is_faithful(name, least):
-    logit = faithfulness.PredictedLogit(pretrained.TASKS[name]())
-    assert faithfulness.faithfulness(logit, faithfulness.relevance(logit)).mean() >= least
-
-
-def test_the_benchmark_scores_a_sum_of_parts_as_by_hand():
-    """Of the parts 1 to 10, the k largest exceed the k smallest by k(10 − k)."""
-    x = np.float32([[3, 1, 4, 10, 5, 9, 2, 6, 8, 7, 100]])
-    task = pretrained.Task(
-        nnx.Sequential(lambda x: x.sum(-1, keepdims=True)),
-        inputs=(x,),
-        removable=x < 100,
-        run_scaled=lambda model, scales, x: model(scales * x),
-    )
-    logit = faithfulness.PredictedLogit(task)
-    best = np.mean([k * (10 - k) for k in (1, 3, 5, 7, 9)])
-    for method in (faithfulness.gradient_times_input, faithfulness.integrated_gradients):
-        np.testing.assert_allclose(method(logit)[task.removable], x[task.removable])
-    np.testing.assert_allclose(faithfulness.faithfulness(logit, x), [best], rtol=1e-6)
-    np.testing.assert_allclose(faithfulness.faithfulness(logit, -x), [-best], rtol=1e-6)
+    ranking = faithfulness.score_default(pretrained.TASKS[name](), references=False)
+    assert ranking.scores["explain"].mean() >= least

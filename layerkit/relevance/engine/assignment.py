@@ -57,7 +57,7 @@ def assign(plan: Plan, given: Composite | None) -> set[Value]:
     of a maximum over a flat background.
     """
     layers = list(plan.layers())
-    composite = given or _default(layers)
+    composite = given or default_for(layers)
     weighted = [layer for layer in layers if layer.chain]
     inner = plan.graph.feeders(roles.is_weighted) if composite.last else set()
     last = [layer for layer in weighted if layer.outputs[0] not in inner]
@@ -76,7 +76,7 @@ def assign(plan: Plan, given: Composite | None) -> set[Value]:
     return plan.graph.feeders(maxima.__contains__, plan.graph.outputs if exact else ())
 
 
-def _default(layers: list[Layer]) -> Composite:
+def default_for(layers: list[Layer]) -> Composite:
     kinds = {layer.kind for layer in layers}
     # A vision transformer's one convolution only embeds the patches.
     only_embeds = all(_is_first(layer) for layer in layers if layer.kind == "conv")
