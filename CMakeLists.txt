@@ -35,7 +35,13 @@ else()
   target_include_directories(entry SYSTEM PRIVATE ${JAXLIB_DIR}/include)
 endif()
 
-file(GLOB KERNEL_SOURCES CONFIGURE_DEPENDS csrc/*/*.cc)
+file(GLOB KERNEL_SOURCES CONFIGURE_DEPENDS csrc/*/*.cc csrc/*/*/*.cc)
+# Each folder is compiled as one file, since reading the headers takes longer than most sources do.
+foreach(source ${KERNEL_SOURCES})
+  cmake_path(GET source PARENT_PATH folder)
+  cmake_path(GET folder FILENAME group)
+  set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+endforeach()
 
 # One library for each instruction set, so that the linker cannot share an inline function
 # between them.
@@ -48,6 +54,7 @@ function(add_kernels instruction_set)
     set_target_properties(${target} PROPERTIES PREFIX "" SUFFIX ".so")
     install(TARGETS ${target} LIBRARY DESTINATION layerkit/_kernels)
   endif()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   target_compile_options(${target} PRIVATE ${ARGN})
   target_link_libraries(${target} PRIVATE entry Threads::Threads)
 endfunction()

@@ -37,15 +37,17 @@ struct WindowAxis {
 // Depth, height and width.
 using Geometry = std::array<WindowAxis, 3>;
 
-constexpr size_t kGeometryOptions = 12;
-
-// From the leading options of a call, and its (N, D, H, W, C) tensors on each side of the window.
-inline Geometry read_geometry(const Call& call, const Tensor& input, const Tensor& output) {
+// From the options of Python's `Geometry`, and the (N, D, H, W, C) on each side of the window.
+inline Geometry read_geometry(const Options& options, const std::vector<Index>& input,
+                              const std::vector<Index>& output) {
   Geometry geometry;
   for (size_t axis = 0; axis < 3; ++axis) {
-    const Index* option = &call.options[4 * axis];
-    geometry[axis] = {
-        input.shape[axis + 1], output.shape[axis + 1], option[0], option[1], option[2], option[3]};
+    geometry[axis] = {input[axis + 1],
+                      output[axis + 1],
+                      options.integer("window", axis),
+                      options.integer("strides", axis),
+                      options.integer("dilation", axis),
+                      options.integer("low_padding", axis)};
   }
   return geometry;
 }

@@ -60,17 +60,35 @@ void run_mapped(Kernel kernel, Call call, const Buffers& inputs, const Buffers& 
   }
 }
 
+// Every attribute is a string or a list of integers.
+Options read_options(const ffi::Dictionary& attributes) {
+  using Integers = ffi::Span<const int64_t>;
+  Options options;
+  for (const std::string_view name : attributes) {
+    if (attributes.contains<std::string_view>(name)) {
+      options.add(name, attributes.get<std::string_view>(name).value());
+    } else if (auto integers = attributes.get<Integers>(name); integers.has_value()) {
+      options.add(name, std::vector<Index>(integers->begin(), integers->end()));
+    }
+  }
+  return options;
+}
+
 ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
-                  std::string_view name, ffi::Span<const int64_t> options,
-                  int64_t first_result_rank, int64_t sample_inputs) {
+                  ffi::Dictionary attributes) {
+  const std::string_view name = attributes.get<std::string_view>("kernel").value();
   const auto kernel = kernels().find(name);
   if (kernel == kernels().end()) {
     return ffi::Error::Internal("layerkit's native library is out of date: it has no kernel " +
                                 std::string(name) + ". Reinstall layerkit.");
   }
+  const auto failure = [&](ffi::ErrorCode code, const std::exception& error) {
+    return ffi::Error(code, "layerkit's " + std::string(name) + " failed: " + error.what());
+  };
   try {
+    const Options options = read_options(attributes);
     const auto result = [&](size_t index) { return *rets.get<ffi::AnyBuffer>(index).value(); };
-    const Index mapped_rank = result(0).dimensions().size() - first_result_rank;
+    const Index mapped_rank = result(0).dimensions().size() - options.integer("first_result_rank");
     Buffers inputs, results;
     for (size_t index = 0; index < args.size(); ++index) {
       inputs.emplace_back(args.get<ffi::AnyBuffer>(index).value(), mapped_rank);
@@ -83,24 +101,19 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingR
       pool.Schedule(std::move(task));
     });
     const FlushSubnormals flush;
-    run_mapped(kernel->second, {{}, {}, {options.begin(), options.end()}, workers}, inputs, results,
-               sample_inputs);
+    run_mapped(kernel->second, {{}, {}, options, workers}, inputs, results,
+               options.integer("sample_inputs"));
+  } catch (const std::invalid_argument& error) {
+    return failure(ffi::ErrorCode::kInvalidArgument, error);
   } catch (const std::exception& error) {
-    return ffi::Error(ffi::ErrorCode::kResourceExhausted,
-                      "layerkit's " + std::string(name) + " failed: " + error.what());
+    return failure(ffi::ErrorCode::kResourceExhausted, error);
   }
   return ffi::Error::Success();
 }
 
-XLA_FFI_DEFINE_HANDLER(kHandler, handle,
-                       ffi::Ffi::Bind()
-                           .Ctx<ffi::ThreadPool>()
-                           .RemainingArgs()
-                           .RemainingRets()
-                           .Attr<std::string_view>("kernel")
-                           .Attr<ffi::Span<const int64_t>>("options")
-                           .Attr<int64_t>("first_result_rank")
-                           .Attr<int64_t>("sample_inputs"));
+XLA_FFI_DEFINE_HANDLER(
+    kHandler, handle,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs());
 
 }  // namespace
 }  // namespace layerkit

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "options.h"
 #include "parallel.h"
 
 namespace layerkit {
@@ -36,7 +37,7 @@ struct Tensor {
 struct Call {
   std::vector<Tensor> inputs;
   std::vector<Tensor> results;
-  std::vector<Index> options;
+  const Options& options;
   const Workers& workers;
 };
 

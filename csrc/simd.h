@@ -108,6 +108,16 @@ LAYERKIT_INLINE void prefetch(const float* from, Index ahead) {
       reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + ahead * sizeof(float)));
 }
 
+// Returns `pointer`, and moves it on. The compiler cannot see through this, and so cannot compute
+// more addresses ahead than there are registers.
+template <typename Element>
+LAYERKIT_INLINE Element* advance(Element*& pointer, Index pitch) {
+  Element* const current = pointer;
+  pointer += pitch;
+  asm("" : "+r"(pointer));
+  return current;
+}
+
 LAYERKIT_INLINE float sum_lanes(Vec value) {
   using Quad = float __attribute__((vector_size(4 * sizeof(float))));
   Quad quads[kLanes / 4];

@@ -1,110 +1,50 @@
-// The three convolutions: each states its correlation, and runs the cheapest algorithm on it.
-#include <numeric>
+// The three convolutions. Each states its correlation, makes a plan, and runs it.
+#include <cstdio>
 
-#include "conv/algorithms.h"
+#include "conv/plan.h"
+#include "conv/plan_text.h"
 
 namespace layerkit::conv {
 namespace {
 
-constexpr size_t kGroupsOption = kGeometryOptions, kDirectOnlyOption = kGeometryOptions + 1;
-
-Extents pitches(const Tensor& tensor) {
-  Extents result;
-  Index pitch = 1;
-  for (size_t axis = kAxes; axis-- > 0;) result[axis] = pitch *= tensor.shape[axis + 1];
-  return result;
+Constraints constraints(const Options& options, Index threads) {
+  return {threads, options.flag("exact"), options.text("force_plan")};
 }
 
-Line sample_line(const Tensor& input, const Tensor& output) {
-  const Index samples = input.shape[0];
-  return {samples, 1, samples, 0, 1, 1, pitches(input)[0], pitches(output)[0], 0};
-}
-
-Channels forward_channels(const Call& call, const Tensor& kernel) {
-  const Index groups = call.options[kGroupsOption], outputs = kernel.shape[4] / groups;
-  return {groups, kernel.shape[3], outputs, outputs, kernel.shape[4], 1};
-}
-
-Phase forward_phase(const Call& call, const Tensor& x, const Tensor& kernel, const Tensor& y) {
-  const Geometry geometry = read_geometry(call, x, y);
-  Phase phase{{sample_line(x, y)}, 0, 0};
-  for (size_t axis = 1; axis < kAxes; ++axis) {
-    const WindowAxis& along = geometry[axis - 1];
-    phase.lines[axis] = {along.output_size, along.window,     along.size,
-                         -along.low,        along.stride,     along.dilation,
-                         pitches(x)[axis],  pitches(y)[axis], pitches(kernel)[axis - 1]};
+template <typename AnyPlan>
+void print_if_asked(const Call& call, const char* name, const Shapes& shapes, const AnyPlan& plan) {
+  if (!call.options.flag("print_plan")) return;
+  std::string title = name;
+  for (const auto* shape : {&shapes.x, &shapes.kernel, &shapes.y}) {
+    char separator = ' ';
+    for (const Index size : *shape)
+      (title += std::exchange(separator, 'x')) += std::to_string(size);
   }
-  return phase;
+  std::fprintf(stderr, "%s:\n%s", title.c_str(), describe(plan).c_str());
 }
 
-// x[first + j * stride] gets tap t where the stride divides first + low - t * dilation. Those taps
-// are evenly spaced, and from the last to the first they read ascending entries of y.
-std::vector<Phase> transposed_phases(const Call& call, const Tensor& x, const Tensor& kernel,
-                                     const Tensor& y) {
-  const Geometry geometry = read_geometry(call, x, y);
-  std::vector<Phase> phases{{{sample_line(y, x)}, 0, 0}};
-  for (size_t axis = 1; axis < kAxes; ++axis) {
-    const WindowAxis& along = geometry[axis - 1];
-    const Index common = std::gcd(along.stride, along.dilation), spacing = along.stride / common;
-    const Index x_pitch = pitches(x)[axis], tap_pitch = pitches(kernel)[axis - 1];
-    std::vector<Phase> refined;
-    for (const Phase& coarse : phases) {
-      for (Index first = 0; first < std::min(along.stride, along.size); ++first) {
-        const auto distance = [&](Index tap) { return first + along.low - tap * along.dilation; };
-        Index last = along.window - 1;
-        while (last >= 0 && distance(last) % along.stride != 0) --last;
-        Phase& phase = refined.emplace_back(coarse);
-        phase.lines[axis] = {ceil_div(along.size - first, along.stride),
-                             last < 0 ? 0 : last / spacing + 1,
-                             along.output_size,
-                             distance(last) / along.stride,
-                             1,
-                             along.dilation / common,
-                             pitches(y)[axis],
-                             along.stride * x_pitch,
-                             -spacing * tap_pitch};
-        phase.output_offset += first * x_pitch;
-        phase.weight_offset += std::max<Index>(last, 0) * tap_pitch;
-      }
-    }
-    phases = std::move(refined);
-  }
-  return phases;
-}
-
-std::optional<Tiling> winograd_tiling(const Call& call, const Channels& channels,
-                                      const Phase& phase, bool is_gradient) {
-  if (call.options[kDirectOnlyOption]) return std::nullopt;
-  return cheapest_tiling(channels, phase, is_gradient);
-}
-
-void correlate(const Call& call, const Channels& channels, const std::vector<Phase>& phases) {
-  const Operands operands{call.inputs[0].as(), call.inputs[1].as(), call.inputs[2].as(),
-                          call.results[0].as(), channels};
-  std::vector<Phase> direct;
-  for (const Phase& phase : phases) {
-    if (const auto tiling = winograd_tiling(call, channels, phase, false)) {
-      winograd_correlate(call.workers, operands, *tiling);
-    } else {
-      direct.push_back(phase);
-    }
-  }
-  if (!direct.empty()) direct_correlate(call.workers, operands, direct);
+void correlate(const Call& call, const char* name, const Shapes& shapes,
+               const Correlation& correlation) {
+  const Plan plan = make_plan(correlation, constraints(call.options, call.workers.count()));
+  print_if_asked(call, name, shapes, plan);
+  std::vector<float> bias(call.inputs[2].size() + kLanes);
+  std::copy_n(call.inputs[2].as(), call.inputs[2].size(), bias.data());
+  const Arrays arrays{VoxelReader(call.inputs[0]), WeightReader(call.inputs[1]),
+                      VoxelWriter(call.results[0], bias.data())};
+  for (const winograd::Plan& part : plan.winograd) run(part, arrays, call.workers);
+  if (plan.direct) run(*plan.direct, arrays, call.workers);
 }
 
 // x, kernel, bias -> y
 void conv(const Call& call) {
-  const Tensor &x = call.inputs[0], &kernel = call.inputs[1], &y = call.results[0];
-  correlate(call, forward_channels(call, kernel), {forward_phase(call, x, kernel, y)});
+  const Shapes shapes{call.inputs[0].shape, call.inputs[1].shape, call.results[0].shape};
+  correlate(call, "conv", shapes, convolution(shapes, call.options));
 }
 
 // y, kernel, bias -> x
 void conv_transpose(const Call& call) {
-  const Tensor &y = call.inputs[0], &kernel = call.inputs[1], &x = call.results[0];
-  Channels channels = forward_channels(call, kernel);
-  std::swap(channels.inputs, channels.outputs);
-  std::swap(channels.input_pitch, channels.output_pitch);
-  correlate(call, channels, transposed_phases(call, x, kernel, y));
+  const Shapes shapes{call.results[0].shape, call.inputs[1].shape, call.inputs[0].shape};
+  correlate(call, "conv_transpose", shapes, transposed_convolution(shapes, call.options));
 }
 
 // x, dy -> dkernel
@@ -114,18 +54,35 @@ void conv_kernel_grad(const Call& call) {
     std::fill_n(kernel.as(), kernel.size(), 0.0f);
     return;
   }
-  const Operands operands{x.as(), kernel.as(), nullptr, dy.as(), forward_channels(call, kernel)};
-  const Phase phase = forward_phase(call, x, kernel, dy);
-  if (const auto tiling = winograd_tiling(call, operands.channels, phase, true)) {
-    winograd_kernel_grad(call.workers, operands, *tiling);
-  } else {
-    direct_kernel_grad(call.workers, operands, phase);
-  }
+  const Shapes shapes{x.shape, kernel.shape, dy.shape};
+  const GradientPlan plan = make_gradient_plan(convolution(shapes, call.options),
+                                               constraints(call.options, call.workers.count()));
+  print_if_asked(call, "conv_kernel_grad", shapes, plan);
+  const GradientArrays arrays{VoxelReader(x), VoxelReader(dy), WeightWriter(kernel.as())};
+  std::visit([&](const auto& method) { run(method, arrays, call.workers); }, plan);
+}
+
+// -> the text of the plan that the kernel named `of` would run on `threads`, padded with zeros
+void conv_plan(const Call& call) {
+  const Options& options = call.options;
+  const Shapes shapes{options.integers("x_shape"), options.integers("kernel_shape"),
+                      options.integers("y_shape")};
+  const Constraints wanted = constraints(options, options.integer("threads"));
+  const std::string& of = options.text("of");
+  const Correlation correlation = of == "conv_transpose" ? transposed_convolution(shapes, options)
+                                                         : convolution(shapes, options);
+  std::string text = of == "conv_kernel_grad" ? describe(make_gradient_plan(correlation, wanted))
+                                              : describe(make_plan(correlation, wanted));
+  const size_t room = call.results[0].size();
+  if (text.size() > room) throw std::invalid_argument("the plan's text is too long");
+  text.resize(room);
+  text.copy(call.results[0].as<char>(), room);
 }
 
 LAYERKIT_KERNEL(conv);
 LAYERKIT_KERNEL(conv_transpose);
 LAYERKIT_KERNEL(conv_kernel_grad);
+LAYERKIT_KERNEL(conv_plan);
 
 }  // namespace
 }  // namespace layerkit::conv

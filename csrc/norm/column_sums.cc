@@ -12,7 +12,7 @@
 namespace layerkit {
 namespace {
 
-constexpr Index kRowsAtOnce = 4, kBlockRows = 64, kMostTaskColumns = 512, kFetchAhead = 512;
+constexpr Index kRowsAtOnce = 4, kBlockRows = 64, kMostTaskColumns = 512;
 constexpr Index kLeastTaskFloats = 1 << 16, kMostSlices = 256;
 
 using Doubles = double __attribute__((vector_size(kLanes * sizeof(double))));
@@ -251,11 +251,11 @@ struct GradientSums : ColumnSums {
   }
 };
 
-// x, [mask] -> mean, var. The option is how many neighbouring columns share their statistics.
+// x, [mask] -> mean, var. `group_size` neighbouring columns share their statistics.
 void moments(const Call& call) {
   const Matrices m(call, 1);
-  reduce_columns(call.workers, m, call.options[0], Moments{m, call.inputs[0].as()},
-                 [&](Index index, const auto& total) {
+  reduce_columns(call.workers, m, call.options.integer("group_size"),
+                 Moments{m, call.inputs[0].as()}, [&](Index index, const auto& total) {
                    call.results[0].as()[index] = total.mean;
                    call.results[1].as()[index] = total.squares / std::max(total.count, 1.0);
                  });

@@ -7,6 +7,9 @@
 
 namespace layerkit {
 
+// How many floats ahead a pass over the rows prefetches.
+constexpr Index kFetchAhead = 512;
+
 // The width of a folded row, in a matrix of `size` entries.
 inline Index folded_width(Index columns, Index size) {
   constexpr Index kLeastUnfolded = 128;

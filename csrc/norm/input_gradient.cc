@@ -8,7 +8,7 @@
 namespace layerkit {
 namespace {
 
-constexpr Index kTaskFloats = 1 << 16, kFetchAhead = 512;
+constexpr Index kTaskFloats = 1 << 16;
 // With its two inputs, a result of 8 MiB would not stay in the last cache anyway.
 constexpr Index kLeastStreamedFloats = 1 << 21;
 enum Coefficient { kMean, kGain, kSlope, kOffset, kCoefficients };

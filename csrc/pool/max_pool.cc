@@ -75,7 +75,7 @@ LAYERKIT_INLINE void pool_window(const Window& window, Index channel, Index last
 // x -> y, winners
 void max_pool(const Call& call) {
   const Tensor &x = call.inputs[0], &y = call.results[0];
-  const Geometry axes = read_geometry(call, x, y);
+  const Geometry axes = read_geometry(call.options, x.shape, y.shape);
   const WindowAxis &depth = axes[0], &height = axes[1], &width = axes[2];
   const Index channels = x.shape[4], x_row = width.size * channels;
   const Index row_work = width.output_size * channels * depth.window * height.window * width.window;

@@ -44,7 +44,7 @@ struct Cuts {
 // dy, winners -> dx
 void add_at_winners(const Call& call) {
   const Tensor &dy = call.inputs[0], &dx = call.results[0];
-  const Geometry axes = read_geometry(call, dx, dy);
+  const Geometry axes = read_geometry(call.options, dx.shape, dy.shape);
   const WindowAxis depth = axes[0], height = axes[1], width = axes[2];
   const Index channels = dx.shape[4], row = width.size * channels, plane = height.size * row;
 

@@ -1,9 +1,9 @@
 // The gradients of the LSTM and the GRU.
 //
-// Loop order: blocks of rounds (agenda.h) from the last to the first; in each, round by round the
-// gates' gradients and their product with the transposed hidden kernel; then, for all the block's
-// steps at once, the products that give the gradients of x and of the weights. The gates' gradients
-// thus never leave the cache. product.cc has the register tile.
+// Loop order: blocks of rounds (packed_sequences.h) from the last to the first; in each, round by
+// round the gates' gradients and their product with the transposed hidden kernel; then, for all the
+// block's steps at once, the products that give the gradients of x and of the weights. The gates'
+// gradients thus never leave the cache. product.cc has the register tile.
 #include "recurrent/weight_gradients.h"
 
 namespace layerkit::recurrent {
@@ -34,16 +34,16 @@ class Backward : public Layer {
     weight_gradients_.clear(team);
     for (Index rank = 0; rank < batch; ++rank) {
       for (int part = 0; part < kParts; ++part) {
-        const Index at = agenda.sequence(rank) * size;
+        const Index at = packed.sequence(rank) * size;
         copy_padded(d_state(rank, part), d_last_[part] + at, size);
         std::fill_n(d_initial_[part] + at, size, 0.f);
       }
     }
     for (auto block = blocks_.rbegin(); block != blocks_.rend(); ++block) {
-      const Range rounds = *block, steps = agenda.steps_of(rounds);
-      share_steps(team, *this, agenda.active(rounds.first), [&](Range ranks, const auto& phase) {
+      const Range rounds = *block, steps = packed.steps_of(rounds);
+      share_steps(team, *this, packed.active(rounds.first), [&](Range ranks, const auto& phase) {
         for (Index round = rounds.end; round-- > rounds.first;) {
-          const Range active{ranks.first, std::min(ranks.end, agenda.active(round))};
+          const Range active{ranks.first, std::min(ranks.end, packed.active(round))};
           if (active.size() > 0) run_round(round, steps.first, active, phase);
         }
       });
@@ -77,7 +77,7 @@ class Backward : public Layer {
 
   template <typename Phase>
   void run_round(Index round, Index block_start, Range ranks, const Phase& phase) {
-    const Index row = agenda.start(round) - block_start;
+    const Index row = packed.start(round) - block_start;
     const Matrix d_sums = d_sums_.from(row), d_extras = d_extras_.from(kHasExtras ? row : 0);
     const Matrix d_product = Cell::kHiddenBias ? d_extras : d_sums;
     // Takes the gradient of those gates back through the hidden kernel, to those units.
@@ -105,7 +105,7 @@ class Backward : public Layer {
   void retreat(Index round, Matrix d_sums, Matrix d_extras, Range ranks, Range units) {
     const Index pitch = vectors * kLanes;
     for (Index rank = ranks.first; rank < ranks.end; ++rank) {
-      const Step& step = agenda.step(agenda.start(round) + rank);
+      const Step& step = packed.step(packed.start(round) + rank);
       if (step.flags & kFrozen) {
         clear_state(rank, units);
       } else {
@@ -129,7 +129,7 @@ class Backward : public Layer {
   void retreat_through_reset(Index round, Matrix d_sums, Matrix d_extras, Range ranks,
                              Range units) {
     for (Index rank = ranks.first; rank < ranks.end; ++rank) {
-      const Step& step = agenda.step(agenda.start(round) + rank);
+      const Step& step = packed.step(packed.start(round) + rank);
       const Index saved_at = time_major(step.sequence, step.time) * size;
       for (Index unit = units.first * kLanes; unit < units.end * kLanes; unit += kLanes) {
         Vec d_hidden = load(d_state(rank, 0) + unit);
@@ -146,10 +146,10 @@ class Backward : public Layer {
 
   // Adds to the state's gradient that of `count` outputs from `time` on, which all showed it.
   void add_shown(Index rank, Index time, Index count, Range units) {
-    for (; count > 0; --count, time += agenda.direction()) {
+    for (; count > 0; --count, time += packed.direction()) {
       for (int part = 0; part < kParts; ++part) {
         if (!d_shown_[part]) continue;
-        const float* shown = d_shown_[part] + batch_major(agenda.sequence(rank), time) * size;
+        const float* shown = d_shown_[part] + batch_major(packed.sequence(rank), time) * size;
         float* total = d_state(rank, part);
         for (Index unit = units.first * kLanes; unit < units.end * kLanes; unit += kLanes) {
           store(total + unit, load(total + unit) + load(shown + unit, size - unit));
@@ -167,7 +167,7 @@ class Backward : public Layer {
   // A step that restarted came from the initial state, and not from the step before.
   void divert_restarts(Index round, Range ranks, Range units) {
     for (Index rank = ranks.first; rank < ranks.end; ++rank) {
-      const Step& step = agenda.step(agenda.start(round) + rank);
+      const Step& step = packed.step(packed.start(round) + rank);
       if (!(step.flags & kRestart)) continue;
       for (int part = 0; part < kParts; ++part) {
         for (Index unit = units.first * kLanes; unit < std::min(units.end * kLanes, size); ++unit) {
@@ -184,7 +184,7 @@ class Backward : public Layer {
     multiply({rows.size(), kGates * vectors * kLanes, feature_vectors}, d_sums_.from(rows.first),
              input_kernel_, {}, d_inputs);
     for (Index row = rows.first; row < rows.end; ++row) {
-      const Step& step = agenda.step(block_start + row);
+      const Step& step = packed.step(block_start + row);
       const Index input_at = batch_major(step.sequence, step.time) * features;
       const Index saved_at = time_major(step.sequence, step.time) * size;
       std::copy_n(d_inputs.row(row - rows.first), features, d_x_ + input_at);
@@ -195,15 +195,15 @@ class Backward : public Layer {
 
   // Writes the gradient of the first state, and of x at the steps that no block covered.
   void finish_sequence(Index rank) {
-    const Index sequence = agenda.sequence(rank);
+    const Index sequence = packed.sequence(rank);
     Index round = 0;
     for (Index position = 0; position < length; ++position) {
-      const Index time = agenda.time_at(position);
-      if (agenda.is_valid(sequence, time) && round++ >= first_round_) continue;
+      const Index time = packed.time_at(position);
+      if (packed.is_valid(sequence, time) && round++ >= first_round_) continue;
       std::fill_n(d_x_ + batch_major(sequence, time) * features, features, 0.f);
       if (holds && round == 0) add_shown(rank, time, 1, {0, vectors});
     }
-    if (agenda.count(rank) > 0 && agenda.step(rank).flags & kFrozen)
+    if (packed.count(rank) > 0 && packed.step(rank).flags & kFrozen)
       clear_state(rank, {0, vectors});
     for (int part = 0; part < kParts; ++part) {
       std::copy_n(d_state(rank, part), size, d_first_[part] + sequence * size);
@@ -214,8 +214,8 @@ class Backward : public Layer {
   std::array<float*, kSavedGates> gates_;
   std::array<float*, 4> d_weights_;
   float* d_x_;
-  const Index first_round_ = agenda.first_live_round();
-  const std::vector<Range> blocks_ = agenda.blocks(first_round_, block_steps);
+  const Index first_round_ = packed.first_live_round();
+  const std::vector<Range> blocks_ = packed.blocks(first_round_, block_steps);
   WeightGradients<Cell> weight_gradients_{*this};
   // Transposed.
   const OwnedStrips input_kernel_{kGates * vectors * kLanes, feature_vectors};

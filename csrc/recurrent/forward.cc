@@ -1,8 +1,8 @@
 // The LSTM and the GRU over a batch of sequences.
 //
-// Loop order: blocks of rounds (agenda.h); in each, one product for the inputs of all its steps,
-// and then round by round the hidden product and the gates. Blocks keep the projected inputs in
-// cache and the scratch memory independent of the length. The gates are a pass of their own over
+// Loop order: blocks of rounds (packed_sequences.h); in each, one product for the inputs of all its
+// steps, and then round by round the hidden product and the gates. Blocks keep the projected inputs
+// in cache and the scratch memory independent of the length. The gates are a pass of their own over
 // sums that are still in L1: inside the register tile (product.cc) their long chains of dependent
 // instructions would have nothing to overlap with.
 #include "recurrent/layer.h"
@@ -28,15 +28,15 @@ class Forward : public Layer {
   void run(Team& team) {
     pack_weights(team);
     for (Index rank = 0; rank < batch; ++rank) {
-      const bool restarts = rank < agenda.active(0) && agenda.step(rank).flags & kRestart;
+      const bool restarts = rank < packed.active(0) && packed.step(rank).flags & kRestart;
       load_state(restarts ? initial_state_ : first_state_, rank, {0, vectors});
     }
     for (const Range& rounds : blocks_) {
-      project(team, agenda.steps_of(rounds));
-      share_steps(team, *this, agenda.active(rounds.first), [&](Range ranks, const auto& phase) {
+      project(team, packed.steps_of(rounds));
+      share_steps(team, *this, packed.active(rounds.first), [&](Range ranks, const auto& phase) {
         for (Index round = rounds.first; round < rounds.end; ++round) {
-          const Range active{ranks.first, std::min(ranks.end, agenda.active(round))};
-          if (active.size() > 0) run_round(round, agenda.start(rounds.first), active, phase);
+          const Range active{ranks.first, std::min(ranks.end, packed.active(round))};
+          if (active.size() > 0) run_round(round, packed.start(rounds.first), active, phase);
         }
       });
     }
@@ -74,7 +74,7 @@ class Forward : public Layer {
     for_each_rows(team, steps.size(), [&](Range rows, Index member) {
       const Matrix inputs = gathered_.from(member * kTaskRows);
       for (Index row = rows.first; row < rows.end; ++row) {
-        const Step& step = agenda.step(steps.first + row);
+        const Step& step = packed.step(steps.first + row);
         const float* source = x + batch_major(step.sequence, step.time) * features;
         copy_padded(inputs.row(row - rows.first), source, features);
       }
@@ -86,7 +86,7 @@ class Forward : public Layer {
   template <typename Phase>
   void run_round(Index round, Index block_start, Range ranks, const Phase& phase) {
     const Matrix hidden = state_.from(0, (kParts - 1) * vectors);
-    const Matrix projected = projected_.from(agenda.start(round) - block_start);
+    const Matrix projected = projected_.from(packed.start(round) - block_start);
     if constexpr (Cell::kResetFirst) {
       phase([&](Range units) {
         recur(hidden, ranks, {0, 2}, units);
@@ -126,7 +126,7 @@ class Forward : public Layer {
   void advance(Index round, Matrix projected, Range ranks, Range units) {
     const Index pitch = vectors * kLanes;
     for (Index rank = ranks.first; rank < ranks.end; ++rank) {
-      const Step& step = agenda.step(agenda.start(round) + rank);
+      const Step& step = packed.step(packed.start(round) + rank);
       const Index shown_at = batch_major(step.sequence, step.time) * size;
       const Index saved_at = time_major(step.sequence, step.time) * size;
       for (Index unit = units.first * kLanes; unit < units.end * kLanes; unit += kLanes) {
@@ -146,8 +146,8 @@ class Forward : public Layer {
           if (shown_[part]) store(shown_[part] + shown_at + unit, state[part], size - unit);
         });
       }
-      const bool goes_on = rank < agenda.active(round + 1);
-      if (goes_on && agenda.step(agenda.start(round + 1) + rank).flags & kRestart) {
+      const bool goes_on = rank < packed.active(round + 1);
+      if (goes_on && packed.step(packed.start(round + 1) + rank).flags & kRestart) {
         load_state(initial_state_, rank, units);
       }
     }
@@ -157,23 +157,23 @@ class Forward : public Layer {
     const Index first = units.first * kLanes, count = std::min(units.end * kLanes, size) - first;
     for (int part = 0; part < kParts; ++part) {
       copy_padded(state_.from(rank, part * vectors).data + first,
-                  source[part] + agenda.sequence(rank) * size + first, count);
+                  source[part] + packed.sequence(rank) * size + first, count);
     }
   }
 
   // Writes the last state, and all that belongs to masked steps.
   void finish_sequence(Index rank) {
-    const Index sequence = agenda.sequence(rank);
+    const Index sequence = packed.sequence(rank);
     Parts kept = first_state_;
     for (int part = 0; part < kParts; ++part) {
       const float* last = state_.from(rank, part * vectors).data;
       std::copy_n(last, size, last_state_[part] + sequence * size);
       kept[part] += sequence * size;
     }
-    if (agenda.count(rank) == length) return;
+    if (packed.count(rank) == length) return;
     for (Index position = 0; position < length; ++position) {
-      const Index time = agenda.time_at(position);
-      const bool is_valid = agenda.is_valid(sequence, time);
+      const Index time = packed.time_at(position);
+      const bool is_valid = packed.is_valid(sequence, time);
       for (int part = 0; part < kParts; ++part) {
         if (!shown_[part]) continue;
         float* shown = shown_[part] + batch_major(sequence, time) * size;
@@ -193,7 +193,7 @@ class Forward : public Layer {
   Parts first_state_, initial_state_, last_state_, shown_;
   bool saves_;
   std::array<float*, kSaved> saved_{};
-  const std::vector<Range> blocks_ = agenda.blocks(0, block_steps);
+  const std::vector<Range> blocks_ = packed.blocks(0, block_steps);
   const OwnedStrips input_kernel_{features, kGates * vectors};
   const OwnedStrips hidden_kernel_{size, kGates * vectors};
   const OwnedMatrix bias_{1, kGates * vectors}, extras_{1, kExtras * vectors};

@@ -1,8 +1,8 @@
 // What the forward and the backward kernel share: their arguments, and how threads share a step.
 #pragma once
 
-#include "recurrent/agenda.h"
 #include "recurrent/cells.h"
+#include "recurrent/packed_sequences.h"
 #include "recurrent/product.h"
 #include "recurrent/team.h"
 #include "recurrent/vectors.h"
@@ -16,7 +16,6 @@ constexpr Index kBlockSteps = 512;
 constexpr Index kTaskRows = 64;
 
 // Inputs start with the flags (*batch, T) and x (*batch, T, F), and end with the four weights.
-// Options are the cell, then `reverse`, `holds` and `all_parts`.
 struct Layer {
   explicit Layer(const Call& call)
       : weights(&call.inputs[call.inputs.size() - 4]),
@@ -28,14 +27,14 @@ struct Layer {
         size(weights[1].shape[0]),
         feature_vectors(ceil_div(features, kLanes)),
         vectors(ceil_div(size, kLanes)),
-        holds(call.options[2]),
-        all_parts(call.options[3]),
-        agenda(call.inputs[0].as<uint8_t>(), batch, length, call.options[1]),
-        block_steps(std::min(std::max(kBlockSteps, batch), agenda.start(agenda.rounds()))) {
+        holds(call.options.flag("holds")),
+        all_parts(call.options.flag("all_parts")),
+        packed(call.inputs[0].as<uint8_t>(), batch, length, call.options.flag("reverse")),
+        block_steps(std::min(std::max(kBlockSteps, batch), packed.start(packed.rounds()))) {
     // Waking a thread takes about as long as this many multiply-adds.
     constexpr Index kWorthAThread = 1 << 21;
     const Index work =
-        (agenda.start(agenda.rounds()) + 8) * (features + size) * weights[1].shape[1];
+        (packed.start(packed.rounds()) + 8) * (features + size) * weights[1].shape[1];
     threads = call.workers.count(1 + work / kWorthAThread);
   }
 
@@ -55,26 +54,22 @@ struct Layer {
   Index feature_vectors, vectors;
   bool holds;      // A masked step shows the state that it keeps, and not zeros.
   bool all_parts;  // Every part of the state is shown at every step, and not the hidden one alone.
-  Agenda agenda;
+  PackedSequences packed;
   Index block_steps, threads;
 };
 
-// Runs Kernel<Cell>(call) for the call's cell, numbered as in layerkit/recurrent/native.py.
+// Runs Kernel<Cell>(call) for the call's cell, named as in layerkit/recurrent/native.py.
 template <template <typename> class Kernel>
 void run_for_cell(const Call& call) {
   const auto run = [&](auto&& kernel) {
     Team::gather(call.workers, kernel.threads, [&](Team& team) { kernel.run(team); });
   };
-  switch (call.options[0]) {
-    case 0:
-      return run(Kernel<Lstm<false>>(call));
-    case 1:
-      return run(Kernel<Lstm<true>>(call));
-    case 2:
-      return run(Kernel<Gru<false>>(call));
-    default:
-      return run(Kernel<Gru<true>>(call));
-  }
+  const std::string& cell = call.options.text("cell");
+  if (cell == "lstm") return run(Kernel<Lstm<false>>(call));
+  if (cell == "lstm_with_peepholes") return run(Kernel<Lstm<true>>(call));
+  if (cell == "gru") return run(Kernel<Gru<false>>(call));
+  if (cell == "gru_reset_first") return run(Kernel<Gru<true>>(call));
+  throw std::invalid_argument("there is no cell " + cell);
 }
 
 // Takes the next `kCount` arrays of a call.
@@ -108,7 +103,7 @@ void for_each_rows(Team& team, Index total, const Body& body) {
 }
 
 // Calls steps(ranks, phase) to run a block's rounds for some ranks. That calls phase(body) for each
-// stage of a round that must finish before the next, and body(vectors) handles those hidden units.
+// part of a round that must finish before the next, and body(vectors) handles those hidden units.
 //
 // If threads share the batch, they need no synchronisation within the block, but each reads the
 // whole hidden kernel at every step. If they share the units, each reads only its part of it. That

@@ -1,4 +1,4 @@
-// Loop order: blocks of depth, panels of b, tiles of rows, depth within the block. A panel's block
+// Loop order: blocks of depth, panels of b, tiles of rows, and microkernel.h. A panel's block
 // stays near the core while the rows pass over it, and the first tiles prefetch the next panel,
 // because a large hidden kernel comes from L3 at every step.
 //
@@ -7,6 +7,8 @@
 // the latency of a multiply-add. Every sum runs in the same order whatever its tile, so results do
 // not depend on how rows or columns were shared among threads.
 #include "recurrent/product.h"
+
+#include "microkernel.h"
 
 namespace layerkit::recurrent {
 namespace {
@@ -18,15 +20,6 @@ constexpr Index kDepthBlock = 256;
 
 constexpr int panel_vectors(int rows) { return std::min(kSums / rows, kWidestPanel); }
 
-// With every register taken, GCC's own choice of instruction reloads operands or spills sums.
-LAYERKIT_INLINE void multiply_add(Vec& sum, Vec a, Vec b) {
-#if defined(__FMA__)
-  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-#else
-  sum += a * b;
-#endif
-}
-
 struct Tile {
   Index depth;
   Matrix a;  // If transposed, one strip of it.
@@ -35,57 +28,46 @@ struct Tile {
   const float* ahead;
 };
 
+// The micro-kernel's operands. One turn of its loop reads a cache line of each strip of b.
+template <bool kTransposed, bool kPrefetches>
+struct StridedOperands {
+  static constexpr int kUnroll = kLineFloats / kLanes;
+  static constexpr Index kStepOfA = kTransposed ? kLanes : 1;
+
+  LAYERKIT_INLINE Vec a(int row, int step) const {
+    return splat(left[row * (kTransposed ? 1 : left_pitch) + step * kStepOfA]);
+  }
+  LAYERKIT_INLINE Vec b(int step, int vector) const {
+    return load(right + vector * right_pitch + step * kLanes);
+  }
+  LAYERKIT_INLINE void advance(int steps) {
+    left += steps * kStepOfA, right += steps * kLanes, ahead += steps * kLanes;
+  }
+  LAYERKIT_INLINE void prefetch() const {
+    if constexpr (kPrefetches) __builtin_prefetch(ahead, 0, 2);
+  }
+
+  const float *left, *right, *ahead;
+  Index left_pitch, right_pitch;
+};
+
 template <bool kTransposed, int kRows, int kVectors>
 __attribute__((noinline)) void multiply_tile(const Tile& tile) {
-  Vec sums[kRows][kVectors] = {};
-  const float *a = tile.a.data, *b = tile.b.data, *ahead = tile.ahead;
-  const Index a_pitch = kTransposed ? 1 : tile.a.pitch, b_pitch = tile.b.pitch;
-  constexpr Index kStepOfA = kTransposed ? kLanes : 1;
-
-  const auto step = [&](Index k) LAYERKIT_INLINE_LAMBDA {
-    const auto left = [&](int row) { return splat(a[row * a_pitch + k * kStepOfA]); };
-    const auto right = [&](int vector) { return load(b + vector * b_pitch + k * kLanes); };
-    // The shorter side of the tile waits in registers while the longer one is read.
-    if constexpr (kVectors <= kRows) {
-      Vec held[kVectors];
-      unrolled<kVectors>([&](auto v) LAYERKIT_INLINE_LAMBDA { held[v] = right(v); });
-      unrolled<kRows>([&](auto r) LAYERKIT_INLINE_LAMBDA {
-        const Vec value = left(r);
-        unrolled<kVectors>(
-            [&](auto v) LAYERKIT_INLINE_LAMBDA { multiply_add(sums[r][v], value, held[v]); });
-      });
-    } else {
-      Vec held[kRows];
-      unrolled<kRows>([&](auto r) LAYERKIT_INLINE_LAMBDA { held[r] = left(r); });
-      unrolled<kVectors>([&](auto v) LAYERKIT_INLINE_LAMBDA {
-        const Vec value = right(v);
-        unrolled<kRows>([&](auto r)
-                            LAYERKIT_INLINE_LAMBDA { multiply_add(sums[r][v], held[r], value); });
-      });
-    }
-  };
-
-  unrolled<kRows>([&](auto r) LAYERKIT_INLINE_LAMBDA {
+  unrolled<kRows>([&](auto row) LAYERKIT_INLINE_LAMBDA {
     for (Index column = 0; column < kVectors * kLanes; column += kLineFloats) {
-      __builtin_prefetch(tile.c.row(r) + column, 1);
+      __builtin_prefetch(tile.c.row(row) + column, 1);
     }
   });
-  constexpr int kStepsPerLine = kLineFloats / kLanes;
-  Index remaining = tile.depth;
-  for (; remaining >= kStepsPerLine; remaining -= kStepsPerLine) {
-    if constexpr (!kTransposed && kRows > 2) __builtin_prefetch(ahead, 0, 2);
-    unrolled<kStepsPerLine>(step);
-    a += kStepsPerLine * kStepOfA, b += kLineFloats, ahead += kLineFloats;
-  }
-  for (; remaining > 0; --remaining, a += kStepOfA, b += kLanes) step(0);
-
-  const Matrix start = tile.start, c = tile.c;
-  unrolled<kRows>([&](auto r) LAYERKIT_INLINE_LAMBDA {
-    unrolled<kVectors>([&](auto v) LAYERKIT_INLINE_LAMBDA {
-      if (start.data) sums[r][v] += load(start.row(r) + v * kLanes);
-      store(c.row(r) + v * kLanes, sums[r][v]);
-    });
-  });
+  const StridedOperands<kTransposed, (!kTransposed && kRows > 2)> operands{
+      tile.a.data, tile.b.data, tile.ahead, tile.a.pitch, tile.b.pitch};
+  microkernel<kRows, kVectors>(
+      operands, tile.depth, [&](Index row, const Vec* sums) LAYERKIT_INLINE_LAMBDA {
+        const float* start = tile.start.from(row).data;
+        float* c = tile.c.row(row);
+        unrolled<kVectors>([&](auto v) LAYERKIT_INLINE_LAMBDA {
+          store(c + v * kLanes, start ? sums[v] + load(start + v * kLanes) : sums[v]);
+        });
+      });
 }
 
 // The fewest parts of at most `most`, as equal as they can be: a small last tile would wait on the

@@ -7,15 +7,9 @@
 
 namespace layerkit::recurrent {
 
-constexpr Index kLineFloats = kCacheLineBytes / sizeof(float);
-
 // The main register tile.
 constexpr int kTileRows = std::min(kLanes, kRegisters / 4);
 constexpr Index kPanelVectors = 3;
-
-// A distance of at least `floats` that is an odd number of cache lines, so that things so far apart
-// spread over all the sets of a cache.
-constexpr Index spread(Index floats) { return (ceil_div(floats, kLineFloats) | 1) * kLineFloats; }
 
 // A matrix in row-major order. A `pitch` of 0 repeats one row.
 struct Matrix {

@@ -4,7 +4,7 @@ import ctypes
 import dataclasses
 import functools
 import importlib.resources
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
@@ -12,6 +12,9 @@ import numpy as np
 from layerkit._core import partitioning
 
 _BEST_FIRST = ("avx512", "avx2", "baseline")
+
+# A kernel's settings, which it reads by name (`csrc/options.h`). A bool counts as an integer.
+Options = Mapping[str, int | Sequence[int] | str]
 
 
 class UnavailableError(Exception):
@@ -31,7 +34,7 @@ class Library:
         kernel: str,
         results: Sequence[jax.ShapeDtypeStruct],
         *inputs: jax.Array,
-        options: Sequence[int] = (),
+        options: Options | None = None,
         sample_inputs: int = 0,
         batch_axes: partitioning.BatchAxes | None = None,
     ) -> Sequence[jax.Array]:
@@ -44,11 +47,15 @@ class Library:
         `batch_axes` lets each device run on its own samples. `sample_inputs` implies them.
         """
         target = f"layerkit_{self.instruction_set}"
-        attributes = {
+        settings: Options = {
+            **(options or {}),
             "kernel": kernel,
-            "options": np.asarray(options, np.int64),
-            "first_result_rank": np.int64(len(results[0].shape)),
-            "sample_inputs": np.int64(sample_inputs),
+            "first_result_rank": len(results[0].shape),
+            "sample_inputs": sample_inputs,
+        }
+        attributes = {
+            name: value if isinstance(value, str) else np.array(value, np.int64, ndmin=1)
+            for name, value in settings.items()
         }
         if batch_axes is None and sample_inputs:
             shared = len(inputs) - sample_inputs

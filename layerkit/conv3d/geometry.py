@@ -65,13 +65,14 @@ class Geometry:
         return tuple(axis.dilation for axis in self)
 
     @property
-    def options(self) -> tuple[int, ...]:
-        """The integers that `csrc/geometry.h` reads."""
-        return tuple(
-            number
-            for axis in self
-            for number in (axis.window, axis.stride, axis.dilation, axis.low)
-        )
+    def options(self) -> dict[str, tuple[int, ...]]:
+        """What `csrc/geometry.h` reads."""
+        return {
+            "window": self.window,
+            "strides": self.strides,
+            "dilation": self.dilation,
+            "low_padding": tuple(axis.low for axis in self),
+        }
 
 
 def extent(window: int, dilation: int) -> int:

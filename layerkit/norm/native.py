@@ -98,4 +98,5 @@ def _call(
     spec: NormSpec,
 ) -> Sequence[Array]:
     batch_axes = [0] * len(inputs), [0] * len(results)
-    return library.call(kernel, results, *inputs, options=[spec.group_size], batch_axes=batch_axes)
+    options = {"group_size": spec.group_size}
+    return library.call(kernel, results, *inputs, options=options, batch_axes=batch_axes)

@@ -8,13 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from layerkit._core.native import Library
+from layerkit._core.native import Library, Options
 from layerkit.recurrent.cells import LSTMParams, LSTMState, hidden_of
 from layerkit.recurrent.definition import Cell
 from layerkit.recurrent.schedule import Schedule
 from layerkit.recurrent.xla import Saved
 
-_LSTM, _LSTM_WITH_PEEPHOLES, _GRU, _GRU_RESET_FIRST = range(4)
 _VALID, _RESTART, _FROZEN = 1, 2, 4
 _SAVED_GATES = 4
 
@@ -119,14 +118,18 @@ def _merge(array: Array, axis: int, batch: Sequence[int]) -> Array:
     return array.reshape(*array.shape[:axis], math.prod(batch), *array.shape[axis + len(batch) :])
 
 
-def _options(cell: Cell, params: Any, schedule: Schedule) -> list[int]:
+def _options(cell: Cell, params: Any, schedule: Schedule) -> Options:
     if isinstance(params, LSTMParams):
-        kind = _LSTM if params.peephole is None else _LSTM_WITH_PEEPHOLES
+        kind = "lstm" if params.peephole is None else "lstm_with_peepholes"
     else:
-        kind = _GRU if cell.reset_after else _GRU_RESET_FIRST
-    # The states at every step are held outputs.
-    holds = schedule.hold_outputs or schedule.return_states
-    return [kind, schedule.reverse, holds, schedule.return_states]
+        kind = "gru" if cell.reset_after else "gru_reset_first"
+    return {
+        "cell": kind,
+        "reverse": schedule.reverse,
+        # The states at every step are held outputs.
+        "holds": schedule.hold_outputs or schedule.return_states,
+        "all_parts": schedule.return_states,
+    }
 
 
 def _flags(schedule: Schedule, x: Array) -> Array:

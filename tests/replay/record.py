@@ -4,8 +4,9 @@ The tests check those results against independent ones. Replaying the calls then
 that cannot run inside Python: those with sanitizers, and those for another CPU.
 
 A file holds one line of text, then the bytes of each array. The line gives the kernel, the options,
-the inputs and the results, each list after its length. An array is `f` for float32 or else `x`,
-its bytes for each entry, and its shape.
+the inputs and the results, each list after its length. An option is its name, and then a quoted
+string or a list of integers. An array is `f` for float32 or else `x`, its bytes for each entry,
+and its shape.
 """
 
 import hashlib
@@ -34,22 +35,29 @@ def describe(arrays):
     )
 
 
+def describe_option(name, value):
+    text = f'"{value}"' if isinstance(value, str) else counted(np.array(value, np.int64, ndmin=1))
+    return f"{name} {text}"
+
+
 def pytest_configure(config):
     folder, call = config.getoption("record_to"), native.Library.call
     folder.mkdir(parents=True, exist_ok=True)
 
-    def recorded(library, kernel, types, *inputs, options=(), **rest):
+    def recorded(library, kernel, types, *inputs, options=None, **rest):
         def save(inputs, results):
             inputs, results = jax.tree.map(np.asarray, (inputs, results))
             arrays = [*inputs, *results]
             if any(each.size for each in results) and sum(a.nbytes for a in arrays) <= MOST_BYTES:
-                numbers = counted([int(option) for option in options])
-                line = f"{kernel} {numbers} {describe(inputs)} {describe(results)}\n".encode()
+                settings = counted([describe_option(*each) for each in (options or {}).items()])
+                line = f"{kernel} {settings} {describe(inputs)} {describe(results)}\n".encode()
                 path = folder / f"{kernel}-{hashlib.sha1(line).hexdigest()[:12]}.call"
                 path.write_bytes(line + b"".join(array.tobytes() for array in arrays))
             return results
 
         results = list(call(library, kernel, types, *inputs, options=options, **rest))
+        if kernel == "conv_plan":  # Plans differ between instruction sets.
+            return results
         return jax.pure_callback(save, list(types), inputs, results, vmap_method="sequential")
 
     native.Library.call = recorded

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <filesystem>
 #include <fstream>
+#include <iomanip>
 #include <iostream>
 #include <string>
 
@@ -30,6 +31,21 @@ std::vector<Index> read_numbers(std::istream& in) {
   std::vector<Index> numbers(count);
   for (Index& number : numbers) in >> number;
   return numbers;
+}
+
+Options read_options(std::istream& in) {
+  size_t count;
+  in >> count;
+  Options options;
+  for (std::string name, text; count > 0; --count) {
+    if ((in >> name >> std::ws).peek() == '"') {
+      in >> std::quoted(text);
+      options.add(name, text);
+    } else {
+      options.add(name, read_numbers(in));
+    }
+  }
+  return options;
 }
 
 std::vector<Array> read_types(std::istream& in) {
@@ -68,7 +84,7 @@ bool replay(const std::filesystem::path& path, Index threads) {
   std::ifstream in(path, std::ios::binary);
   std::string kernel;
   in >> kernel;
-  const std::vector<Index> options = read_numbers(in);
+  const Options options = read_options(in);
   std::vector<Array> inputs = read_types(in), expected = read_types(in), results = expected;
   in.ignore();
   for (Array& array : inputs) in.read(array.bytes.data(), array.bytes.size());
@@ -94,13 +110,19 @@ bool replay(const std::filesystem::path& path, Index threads) {
 }
 
 // Whether each convolution of one small volume has a loop with work for so many threads.
-bool feeds_threads(Index threads, bool direct_only) {
+bool feeds_threads(Index threads, const char* method) {
   constexpr Index kSize = 32, kChannels = 32;
   std::vector<float> x(kSize * kSize * kSize * kChannels), y(x),
       weights(27 * kChannels * kChannels);
   const Tensor input{x.data(), {1, kSize, kSize, kSize, kChannels}}, output{y.data(), input.shape};
   const Tensor kernel{weights.data(), {3, 3, 3, kChannels, kChannels}}, bias{x.data(), {kChannels}};
-  const std::vector<Index> options{3, 1, 1, 1, 3, 1, 1, 1, 3, 1, 1, 1, 1, direct_only};
+  Options options;
+  options.add("window", std::vector<Index>(3, 3));
+  for (const char* name : {"strides", "dilation", "low_padding"})
+    options.add(name, std::vector<Index>(3, 1));
+  options.add("groups", std::vector<Index>{1});
+  for (const char* name : {"exact", "print_plan"}) options.add(name, std::vector<Index>{0});
+  options.add("force_plan", method);
   // No helper ever starts, which also shows that the caller needs none.
   Index highest = 0;
   const Workers workers(
@@ -127,7 +149,8 @@ int main(int count, char** arguments) {
     ++(same ? passed : failed);
   }
   std::cout << arguments[0] << ": " << passed << " calls agree, " << failed << " differ\n";
-  const bool feeds = layerkit::feeds_threads(64, false) && layerkit::feeds_threads(64, true);
+  const bool feeds =
+      layerkit::feeds_threads(64, "winograd") && layerkit::feeds_threads(64, "direct");
   std::cout << "One 32³ volume " << (feeds ? "feeds" : "does not feed") << " 64 threads\n";
   return failed > 0 || passed == 0 || !feeds;
 }

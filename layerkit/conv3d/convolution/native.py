@@ -1,12 +1,16 @@
 """The three convolutions as calls of the C++ kernels in `csrc/conv`."""
 
-from typing import Any
+import os
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from layerkit._core.native import Library
+from layerkit._core.native import Library, Options
 from layerkit.conv3d.convolution.definition import ConvSpec
+
+_MOST_PLAN_BYTES = 1 << 16
 
 
 def conv(
@@ -36,6 +40,49 @@ def bias_grad(library: Library, spec: ConvSpec, dy: jax.Array) -> jax.Array:
     return library.call("column_sums", [result], rows, batch_axes=([0], [None]))[0]
 
 
+def plan(
+    library: Library,
+    spec: ConvSpec,
+    of: Literal["conv", "conv_transpose", "conv_kernel_grad"],
+    *,
+    batch: int,
+    inputs: int,
+    outputs: int,
+    threads: int,
+) -> str:
+    """The text of the plan that a kernel would run, for tests and tuning. It takes no arrays.
+
+    `inputs` and `outputs` count all the channels of the convolution's `x` and `y`.
+    """
+    if min(batch, inputs // spec.groups, outputs // spec.groups, threads) < 1:
+        raise ValueError(
+            f"plan: got {batch=}, {inputs=}, {outputs=} and {threads=}. Pass at least one sample, "
+            f"one thread, and one channel for each of the {spec.groups} groups."
+        )
+    options: Options = {
+        **_options(spec),
+        "of": of,
+        "x_shape": (batch, *spec.geometry.size, inputs),
+        "kernel_shape": (*spec.geometry.window, inputs // spec.groups, outputs),
+        "y_shape": (batch, *spec.geometry.output_size, outputs),
+        "threads": threads,
+    }
+    result = jax.ShapeDtypeStruct((_MOST_PLAN_BYTES,), jnp.uint8)
+    (text,) = library.call("conv_plan", [result], options=options)
+    return np.asarray(text).tobytes().rstrip(b"\0").decode()
+
+
+def _options(spec: ConvSpec) -> Options:
+    return {
+        **spec.geometry.options,
+        "groups": spec.groups,
+        "exact": spec.is_exact,
+        # For whoever works on the kernels (docs/kernels.md). They are read as a call is compiled.
+        "print_plan": os.environ.get("LAYERKIT_DEBUG_PRINT_PLANS") == "1",
+        "force_plan": os.environ.get("LAYERKIT_DEBUG_FORCE_PLAN", ""),
+    }
+
+
 def _or_zeros(bias: jax.Array | None, shape: tuple[int, ...]) -> jax.Array:
     return jnp.zeros(shape[-1], jnp.float32) if bias is None else bias
 
@@ -52,6 +99,6 @@ def _call(
         name,
         [jax.ShapeDtypeStruct(shape, jnp.float32)],
         *inputs,
-        options=(*spec.geometry.options, spec.groups, spec.is_exact),
+        options=_options(spec),
         **batching,
     )[0]

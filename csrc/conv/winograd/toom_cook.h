@@ -11,7 +11,7 @@
 
 #include "simd.h"
 
-namespace layerkit::conv {
+namespace layerkit::conv::winograd {
 
 // The textbook's 0, ±1, ±2 round about four times worse than points whose powers stay near one.
 constexpr double finite_point(int points, int index) {
@@ -107,4 +107,4 @@ LAYERKIT_INLINE void transform_tile(const Get& get, const Put& put) {
   });
 }
 
-}  // namespace layerkit::conv
+}  // namespace layerkit::conv::winograd

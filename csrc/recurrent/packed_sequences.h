@@ -1,4 +1,5 @@
-// The valid steps of a batch in the order in which they run. Masked steps cost nothing after this.
+// The valid steps of a batch in the order in which they run, as in PyTorch's PackedSequence. Masked
+// steps cost nothing after this.
 //
 // Round j holds the j-th valid step of every sequence that has so many, wherever holes and the
 // direction put it. Sequences are ranked by falling count of valid steps, so a round's sequences
@@ -21,9 +22,9 @@ struct Step {
   uint8_t flags;
 };
 
-class Agenda {
+class PackedSequences {
  public:
-  Agenda(const uint8_t* flags, Index batch, Index length, bool reverse)
+  PackedSequences(const uint8_t* flags, Index batch, Index length, bool reverse)
       : flags_(flags), length_(length), reverse_(reverse), counts_(batch), ranking_(batch) {
     for (Index sequence = 0; sequence < batch; ++sequence) {
       for (Index time = 0; time < length; ++time) counts_[sequence] += is_valid(sequence, time);

@@ -1,0 +1,75 @@
+// How the direct method maps channels to the lanes, terms and columns of its GEMM.
+//
+// A term is a tap with one input channel, or with a vector of them. A column is a vector of output
+// channels, or a single one.
+#pragma once
+
+#include "conv/direct/boxes.h"
+#include "conv/gemm.h"
+
+namespace layerkit::conv::direct {
+
+// What the lanes of a vector hold.
+enum class Lanes {
+  kOutputs,  // Output channels; an input is broadcast to all.
+  kInputs,   // Input channels, where outputs are too few; the lanes are summed at the end.
+  kGroups,   // Groups of one channel each: a depthwise convolution.
+};
+
+struct Panel {
+  Range columns;
+  // The first output channel in the array, and the first input channel in the packed inputs.
+  Index output_channel, input_channel;
+};
+
+struct ChannelLayout {
+  // The most output channels in a block, and the most groups of a depthwise convolution.
+  static constexpr Index kBlockOutputs = 96, kBlockGroups = 64;
+
+  // A block gets at most `most_inputs` input channels.
+  ChannelLayout(const Channels& channels, Lanes lanes, Index most_inputs);
+
+  bool is_lanewise() const { return lanes != Lanes::kOutputs; }
+  Index inputs_per_term() const { return lanes == Lanes::kOutputs ? 1 : kLanes; }
+  Index outputs_per_column() const { return lanes == Lanes::kInputs ? 1 : kLanes; }
+
+  Index terms_per_tap(const ChannelBlock& block) const {
+    return lanes == Lanes::kGroups ? 1 : ceil_div(block.inputs.size(), inputs_per_term());
+  }
+  Index columns(const ChannelBlock& block) const {
+    return ceil_div(block.outputs.size(), outputs_per_column());
+  }
+
+  // In a depthwise convolution each column has inputs of its own, and so is a panel of its own.
+  Index panels(const ChannelBlock& block) const {
+    return lanes == Lanes::kGroups ? columns(block) : panel_count(columns(block));
+  }
+  Panel panel(const ChannelBlock& block, Index index) const {
+    const Range own = part_of(columns(block), panels(block), index);
+    return {own, block.outputs.first + own.first * outputs_per_column(),
+            lanes == Lanes::kGroups ? index * kLanes : 0};
+  }
+
+  // About how many register tiles it takes to multiply so many rows by all of a block's panels.
+  Index register_tiles(const ChannelBlock& block, Index rows) const {
+    return ceil_div(rows * columns(block), 2 * kUsualRegisterRows);
+  }
+
+  // Lists each term's offset in the packed inputs. Returns their number.
+  Index list_terms(const InputLayout& input, const ChannelBlock& block, Index* offsets) const;
+
+  void multiply_into(const Gemm& gemm, const Panel& panel, float* sums, bool add) const {
+    is_lanewise() ? multiply_lanewise_into(gemm, panel.columns.size(), sums, add)
+                  : conv::multiply_into(gemm, panel.columns.size(), sums, add);
+  }
+
+  // With Lanes::kGroups, the groups are restated as the outputs of one group.
+  Channels channels;
+  Lanes lanes;
+  std::vector<ChannelBlock> blocks;
+  // The floats of a voxel in the packed inputs.
+  Index voxel_pitch = 0;
+  Index most_terms_per_tap = 0, most_columns = 0;
+};
+
+}  // namespace layerkit::conv::direct

@@ -1,0 +1,72 @@
+#include "conv/direct/plan.h"
+
+namespace layerkit::conv::direct {
+namespace {
+
+// The most outputs in a box. Their sums stay in the second-level cache.
+constexpr Index kBoxOutputs = 1024, kGradientBoxOutputs = 512;
+// So many tasks for each thread even out their loads.
+constexpr Index kTasksPerThread = 4;
+// Weights that serve no more boxes than this are packed locally.
+constexpr Index kFewBoxes = 3;
+// Enough terms in a kernel gradient's channel block to repay packing the output's gradient.
+constexpr Index kGradientBlockTerms = 384;
+
+double cost_per_output(const Channels& channels, Index taps, Lanes lanes) {
+  // Summing the lanes of a vector, and the slowing of a GEMM with a load for each multiply-add.
+  constexpr double kLaneSum = 10, kLoadBound = 1.15;
+  if (lanes == Lanes::kGroups) return kLoadBound * taps * ceil_div(channels.groups, kLanes);
+  if (lanes == Lanes::kInputs) {
+    return channels.groups * channels.outputs *
+           (kLoadBound * taps * ceil_div(channels.inputs, kLanes) + kLaneSum);
+  }
+  const Index vectors = ceil_div(channels.outputs, kLanes);
+  return channels.groups * taps * channels.inputs * (vectors == 1 ? kLoadBound : vectors);
+}
+
+}  // namespace
+
+std::vector<Lanes> candidates(const Channels& channels, Index taps) {
+  if (channels.inputs == 1 && channels.outputs == 1 && channels.groups > 1) {
+    return {Lanes::kGroups, Lanes::kOutputs, Lanes::kInputs};
+  }
+  if (cost_per_output(channels, taps, Lanes::kInputs) <
+      cost_per_output(channels, taps, Lanes::kOutputs)) {
+    return {Lanes::kInputs, Lanes::kOutputs};
+  }
+  return {Lanes::kOutputs, Lanes::kInputs};
+}
+
+double cost(const Channels& channels, const Phase& phase, Lanes lanes) {
+  // Packing a vector of weights costs about as much as so many outputs.
+  constexpr double kPacking = 30;
+  return (phase.outputs() + kPacking) * cost_per_output(channels, phase.taps(), lanes);
+}
+
+Plan::Plan(const Channels& channels, const std::vector<Phase>& given_phases, Lanes lanes,
+           Index threads, std::optional<WeightPacking> forced_packing)
+    : layout(channels, lanes, channels.inputs),
+      boxes(given_phases, layout.voxel_pitch, kBoxOutputs,
+            ceil_div(kTasksPerThread * threads, layout.blocks.size())),
+      packing(forced_packing.value_or(boxes.count() <= kFewBoxes ? WeightPacking::kLocal
+                                                                 : WeightPacking::kShared)) {
+  phases.reserve(given_phases.size());
+  for (const Phase& phase : given_phases) {
+    InputLayout input(phase, boxes.extents(), layout.voxel_pitch);
+    packed_input_size = std::max(packed_input_size, input.size());
+    std::vector<Index> offsets(phase.taps() * layout.most_terms_per_tap);
+    const Index terms = layout.list_terms(input, layout.blocks[0], offsets.data());
+    const Index k_blocks = std::max<Index>(ceil_div(terms, PhaseTerms::kBlockTerms), 1);
+    phases.push_back({std::move(input), std::move(offsets), all_terms, k_blocks});
+    all_terms += terms;
+  }
+}
+
+GradientPlan::GradientPlan(const Channels& channels, const Phase& phase, Lanes lanes)
+    : layout(channels, lanes, round_up(ceil_div(kGradientBlockTerms, phase.taps()), kLineFloats)),
+      boxes({phase}, layout.voxel_pitch, kGradientBoxOutputs, 1),
+      input(phase, boxes.extents(), layout.voxel_pitch),
+      slices(count_slices(layout.blocks.size(),
+                          std::min(boxes.count(), phase.outputs() / kGradientBoxOutputs))) {}
+
+}  // namespace layerkit::conv::direct

@@ -1,0 +1,67 @@
+// The plans of the direct method, which serves any geometry. forward.cc and kernel_grad.cc run
+// them.
+#pragma once
+
+#include "conv/direct/channel_layout.h"
+#include "conv/io.h"
+
+namespace layerkit::conv::direct {
+
+// The ways to fill the lanes that these channels permit, the cheapest first.
+std::vector<Lanes> candidates(const Channels& channels, Index taps);
+
+// In vector multiply-adds.
+double cost(const Channels& channels, const Phase& phase, Lanes lanes);
+
+// The K of one phase's GEMM: its terms, which are the same for every channel block.
+struct PhaseTerms {
+  // So many terms of a panel stay in the first-level cache.
+  static constexpr Index kBlockTerms = 2048 / kLanes;
+
+  Range k_block(Index index) const { return part_of(offsets.size(), k_blocks, index); }
+
+  InputLayout input;
+  // Of each term, in the packed inputs.
+  std::vector<Index> offsets;
+  // Its place among the terms of all phases.
+  Index first;
+  // At least one: a phase without taps still writes the bias.
+  Index k_blocks;
+};
+
+// A task is one box and one channel block, in all phases.
+struct Plan {
+  Plan(const Channels& channels, const std::vector<Phase>& phases, Lanes lanes, Index threads,
+       std::optional<WeightPacking> forced_packing);
+
+  Index tasks() const { return boxes.count() * layout.blocks.size(); }
+
+  ChannelLayout layout;
+  Boxes boxes;
+  WeightPacking packing;
+  std::vector<PhaseTerms> phases;
+  Index all_terms = 0;
+  // In floats, for the phase that needs most.
+  Index packed_input_size = 0;
+};
+
+// A task is one slice of the boxes and one channel block.
+struct GradientPlan {
+  // Each voxel of a K block brings a cache line of inputs and a row of the panel to the
+  // first-level cache.
+  static constexpr Index kBlockVoxels = 128;
+
+  GradientPlan(const Channels& channels, const Phase& phase, Lanes lanes);
+
+  Index tasks() const { return slices * layout.blocks.size(); }
+
+  ChannelLayout layout;
+  Boxes boxes;
+  InputLayout input;
+  Index slices;
+};
+
+void run(const Plan& plan, const Arrays& arrays, const Workers& workers);
+void run(const GradientPlan& plan, const GradientArrays& arrays, const Workers& workers);
+
+}  // namespace layerkit::conv::direct

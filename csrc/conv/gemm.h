@@ -1,0 +1,104 @@
+// The matrix product that both methods end in: an indirect GEMM (Dukhan 2019).
+//
+//   sums[row][column] = Σ over steps of a[rows[row] + steps[step]] * b[step][column]
+//
+// A is reached through two tables of offsets, so a sliding window needs no im2col copy. With voxels
+// as rows and taps as steps this is a convolution; with the tables exchanged, its kernel gradient.
+// B is packed into panels of one to three vectors of columns.
+//
+// Loop order: register tiles of rows, then steps (microkernel.h). A register tile is as tall as the
+// registers allow beside one row of B and one value of A: 6 by 2 vectors or 4 by 3 with 16
+// registers. It stops at 8 rows, whose pointers fill the general registers.
+#pragma once
+
+#include "conv/prefetch_queue.h"
+#include "microkernel.h"
+
+namespace layerkit::conv {
+
+constexpr int kMostPanelVectors = 3;
+
+// The height of the register tile for a panel of so many vectors.
+constexpr int register_rows(int vectors) {
+  return kRegisters > 16 || vectors == 1 ? 8 : 12 / vectors;
+}
+
+// The height that plans assume, before they know a panel's width.
+constexpr Index kUsualRegisterRows = register_rows(2);
+
+// How many panels so many vectors of columns are cut into. One vector alone is bound by its loads.
+constexpr Index panel_count(Index vectors) {
+  return kRegisters > 16 ? ceil_div(vectors, 3) : std::max<Index>(vectors / 2, 1);
+}
+
+// A table of rows is read in whole register tiles. Its last row is repeated to fill the last one.
+constexpr Index kRowSlack = 8;
+inline void pad_rows(Index* rows, Index count) {
+  std::fill_n(rows + count, kRowSlack, count > 0 ? rows[count - 1] : 0);
+}
+
+// Which table, if any, consists of pairs of consecutive offsets (gemm_pairs.h).
+enum class Pairs { kNone, kOfSteps, kOfRows };
+
+struct Gemm {
+  const float* a;
+  const Index* rows;
+  Index row_count;
+  const Index* steps;
+  Index step_count;
+  const float* b;
+  // A few of its cache lines are fetched before each register tile.
+  PrefetchQueue* queue = nullptr;
+  Pairs pairs = Pairs::kNone;
+};
+
+// The micro-kernel's operands for kRows rows, which are `spacing` apart in the table. With
+// kLanewise an entry of A is a vector, and not one float.
+template <int kRows, int kVectors, bool kLanewise>
+struct IndirectOperands {
+  static constexpr int kUnroll = 2;
+
+  LAYERKIT_INLINE IndirectOperands(const Gemm& gemm, Index first_row, Index spacing = 1)
+      : steps(gemm.steps), panel(gemm.b) {
+    unrolled<kRows>([&](auto row) LAYERKIT_INLINE_LAMBDA {
+      const float* start = gemm.a + gemm.rows[first_row + row * spacing];
+      // Or else the compiler may keep offsets, and add the base at every step.
+      asm("" : "+r"(start));
+      rows[row] = start;
+    });
+  }
+
+  LAYERKIT_INLINE Vec a(int row, int step) const {
+    return kLanewise ? load(rows[row] + steps[step]) : splat(rows[row][steps[step]]);
+  }
+  LAYERKIT_INLINE Vec b(int step, int vector) const {
+    return load(panel + (step * kVectors + vector) * kLanes);
+  }
+  LAYERKIT_INLINE void advance(int count) { steps += count, panel += count * kVectors * kLanes; }
+  LAYERKIT_INLINE void prefetch() const {}
+
+  const float* rows[kRows];
+  const Index* steps;
+  const float* panel;
+};
+
+// finish(row, vector, sum) takes each sum, those of the repeated rows too.
+template <int kVectors, bool kLanewise, typename Finish>
+__attribute__((noinline)) void multiply(const Gemm gemm, const Finish finish) {
+  constexpr int kRows = register_rows(kVectors);
+  for (Index first = 0; first < gemm.row_count; first += kRows) {
+    if (gemm.queue) gemm.queue->fetch_some();
+    microkernel<kRows, kVectors>(
+        IndirectOperands<kRows, kVectors, kLanewise>(gemm, first), gemm.step_count,
+        [&](Index row, const Vec* sums) LAYERKIT_INLINE_LAMBDA {
+          unrolled<kVectors>([&](auto v)
+                                 LAYERKIT_INLINE_LAMBDA { finish(first + row, v, sums[v]); });
+        });
+  }
+}
+
+// Writes the product, or adds it, to `sums`: a panel with room for the repeated rows.
+void multiply_into(const Gemm& gemm, Index vectors, float* sums, bool add);
+void multiply_lanewise_into(const Gemm& gemm, Index vectors, float* sums, bool add);
+
+}  // namespace layerkit::conv

@@ -1,0 +1,156 @@
+#include "conv/winograd/plan.h"
+
+#include "conv/gemm.h"
+
+namespace layerkit::conv::winograd {
+namespace {
+
+// The rows of a tile block: with more, narrow layers outgrow the second-level cache, and with
+// fewer, wide ones wait for their weights.
+constexpr Index kBlockRows = 96, kGradientBlockRows = 72, kLeastBlockRows = 24;
+// Weights that serve no more tile blocks than this are packed locally.
+constexpr Index kFewTileBlocks = 2;
+// A kernel gradient's channel block transforms its own channels of both operands. Larger ones would
+// repeat less of that, but their inputs would leave the second-level cache.
+constexpr Index kGradientBlockInputs = 32, kGradientBlockOutputs = 128;
+// Enough tiles in a slice to repay transforming its sums back.
+constexpr Index kLeastSliceRows = 128;
+
+// No sum depends on how the tiles are blocked, so the blocks may shrink to feed many threads.
+Tiling blocked_for(Index threads, Tiling tiling) {
+  while (tiling.blocks() > kFewTileBlocks && tiling.blocks() < threads &&
+         tiling.most_rows() * 3 / 4 >= kLeastBlockRows) {
+    tiling.limit_rows(tiling.most_rows() * 3 / 4);
+  }
+  return tiling;
+}
+
+// As in OpenMP's guided schedule: first long ranges, in which a task can prefetch its next block,
+// and then ever shorter ones, which let the threads finish together.
+std::vector<Range> guided_ranges(Index count, Index threads) {
+  std::vector<Range> ranges;
+  for (Index first = 0; first < count; first = ranges.back().end) {
+    ranges.push_back({first, first + ceil_div(count - first, 2 * threads)});
+  }
+  return ranges;
+}
+
+// Cuts the outputs of a block into panels.
+void add_panels(const ChannelBlock& block, const Channels& channels,
+                std::vector<ChannelBlock>& panels) {
+  const Index vectors = block.output_vectors(), count = panel_count(vectors);
+  for (Index index = 0; index < count; ++index) {
+    const Range part = part_of(vectors, count, index);
+    const Index first = block.outputs.first + part.first * kLanes;
+    panels.push_back({block.inputs,
+                      {first, std::min(first + part.size() * kLanes, block.outputs.end)},
+                      block.weight_offset + part.first * kLanes * channels.output_pitch});
+  }
+}
+
+Index widest(const std::vector<ChannelBlock>& panels) {
+  Index vectors = 0;
+  for (const ChannelBlock& panel : panels) vectors = std::max(vectors, panel.output_vectors());
+  return vectors * kLanes;
+}
+
+std::vector<ChannelBlock> usual_gradient_blocks(const Channels& channels) {
+  return cut_channels(channels, kGradientBlockInputs, kGradientBlockOutputs);
+}
+
+// Unlike the slices, the channel blocks change no sum, so they may shrink to feed many threads.
+std::vector<ChannelBlock> gradient_blocks(const Channels& channels, Index slices, Index threads) {
+  std::vector<ChannelBlock> blocks = usual_gradient_blocks(channels);
+  if (slices * Index(blocks.size()) >= threads) return blocks;
+  return cut_channels(channels, kLineFloats, kLineFloats);
+}
+
+Index most_inputs_of(const std::vector<ChannelBlock>& blocks) {
+  Index most = 0;
+  for (const ChannelBlock& block : blocks) most = std::max(most, block.inputs.size());
+  return most;
+}
+
+}  // namespace
+
+std::vector<Tiling> candidates(const Phase& phase, bool is_gradient) {
+  // Those that read memory in the longest runs come first.
+  constexpr AxisOrder kOrders[] = {{1, 2, 3}, {1, 3, 2}, {2, 1, 3}, {3, 1, 2}, {2, 3, 1}};
+  std::vector<Tiling> tilings;
+  if (phase.taps() <= 1) return tilings;
+  tilings.reserve(std::size(kOrders) * schemes().size());
+  for (const AxisOrder order : kOrders) {
+    for (const Scheme& scheme : schemes()) {
+      tilings.emplace_back(phase, scheme, order, is_gradient ? kGradientBlockRows : kBlockRows);
+      if (!tilings.back().fits()) tilings.pop_back();
+    }
+  }
+  return tilings;
+}
+
+double cost(const Channels& channels, const Tiling& tiling, bool is_gradient) {
+  // Fitted to measurements on AVX2. The first three transform one vector at one point of a tile.
+  constexpr double kInputPoint = 9, kOutputPoint = 6, kWeightPoint = 35;
+  // Starting a row of the GEMM, and the slowing of one with a load for each multiply-add.
+  constexpr double kRowStart = 3, kLoadBound = 1.15;
+  const double vectors = ceil_div(channels.outputs, kLanes), terms = tiling.terms(channels.inputs);
+  const double rows = tiling.all_rows();
+  const double padded_rows = is_gradient ? rows : rows + kUsualRegisterRows / 2;
+  const double products = padded_rows * (terms + kRowStart) * (vectors == 1 ? kLoadBound : vectors);
+  const double input_tiles = tiling.tiles_per_plane * tiling.packed_planes.length *
+                             ceil_div(tiling.untiled.outputs, tiling.most_planes);
+  const double inputs = input_tiles * tiling.input_phases() * ceil_div(channels.inputs, kLanes);
+  return channels.groups * tiling.scheme->size() *
+         (products + kInputPoint * inputs + kOutputPoint * rows * vectors +
+          kWeightPoint * terms * vectors);
+}
+
+InputLayout::InputLayout(const Tiling& tiling, Index most_channels)
+    : phase_pitch(round_up(most_channels, kLanes)),
+      tile_pitch(tiling.input_phases() * phase_pitch),
+      plane_pitch(tiling.most_tiles * tile_pitch),
+      point_pitch(spread(tiling.packed_planes.length * plane_pitch)),
+      size(tiling.scheme->size() * point_pitch) {}
+
+Plan::Plan(const Channels& channels, const Tiling& chosen, Index threads,
+           std::optional<WeightPacking> forced_packing)
+    : channels(channels),
+      tiling(blocked_for(threads, chosen)),
+      input(tiling, channels.inputs),
+      packing(forced_packing.value_or(tiling.blocks() <= kFewTileBlocks ? WeightPacking::kLocal
+                                                                        : WeightPacking::kShared)),
+      tile_block_ranges(guided_ranges(tiling.blocks(), threads)) {
+  for (const ChannelBlock& group : cut_channels(channels, channels.inputs, channels.outputs)) {
+    add_panels(group, channels, panels);
+  }
+  widest_panel = widest(panels);
+  // Few tile blocks make few tasks, so their panels are shared out too.
+  panel_shares = std::min<Index>(ceil_div(2 * threads, tiling.blocks() * channels.groups),
+                                 panels.size() / channels.groups);
+}
+
+Plan::Task Plan::task(Index index) const {
+  const Index per_group = panels.size() / channels.groups;
+  const Index first = index / panel_shares % channels.groups * per_group;
+  const Range share = part_of(per_group, panel_shares, index % panel_shares);
+  return {tile_block_ranges[index / panel_shares / channels.groups],
+          {first + share.first, first + share.end}};
+}
+
+GradientPlan::GradientPlan(const Channels& channels, const Tiling& tiling, Index threads)
+    : channels(channels),
+      tiling(tiling),
+      slices(count_slices(usual_gradient_blocks(channels).size(),
+                          std::min(tiling.blocks(), tiling.all_rows() / kLeastSliceRows))),
+      blocks(gradient_blocks(channels, slices, threads)),
+      most_inputs(most_inputs_of(blocks)),
+      input(tiling, most_inputs),
+      panels(blocks.size()) {
+  for (size_t index = 0; index < blocks.size(); ++index) {
+    add_panels(blocks[index], channels, panels[index]);
+    most_panels = std::max<Index>(most_panels, panels[index].size());
+    widest_panel = std::max(widest_panel, widest(panels[index]));
+  }
+}
+
+}  // namespace layerkit::conv::winograd

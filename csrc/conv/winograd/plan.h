@@ -1,0 +1,65 @@
+// The plans of Winograd's method, which needs up to four times fewer multiplications than the
+// direct one. forward.cc and kernel_grad.cc run them.
+#pragma once
+
+#include "conv/winograd/tiling.h"
+
+namespace layerkit::conv::winograd {
+
+// Each scheme on each choice of axes, where it has room for the taps.
+std::vector<Tiling> candidates(const Phase& phase, bool is_gradient);
+
+// In vector multiply-adds.
+double cost(const Channels& channels, const Tiling& tiling, bool is_gradient);
+
+// A block's packed inputs, as [point][plane][tile][input phase][channel]. In floats.
+struct InputLayout {
+  InputLayout(const Tiling& tiling, Index most_channels);
+
+  Index phase_pitch, tile_pitch, plane_pitch, point_pitch, size;
+};
+
+// A task is a range of tile blocks, one group, and a share of that group's panels.
+struct Plan {
+  Plan(const Channels& channels, const Tiling& tiling, Index threads,
+       std::optional<WeightPacking> forced_packing);
+
+  struct Task {
+    Range tile_blocks, panels;
+  };
+  Index tasks() const { return tile_block_ranges.size() * channels.groups * panel_shares; }
+  Task task(Index index) const;
+
+  Channels channels;
+  Tiling tiling;
+  InputLayout input;
+  WeightPacking packing;
+  // Of all groups, each with all its group's inputs.
+  std::vector<ChannelBlock> panels;
+  // In floats.
+  Index widest_panel;
+  std::vector<Range> tile_block_ranges;
+  Index panel_shares;
+};
+
+// A task is one slice of the tile blocks and one channel block.
+struct GradientPlan {
+  GradientPlan(const Channels& channels, const Tiling& tiling, Index threads);
+
+  Index tasks() const { return slices * blocks.size(); }
+
+  Channels channels;
+  Tiling tiling;
+  Index slices;
+  std::vector<ChannelBlock> blocks;
+  Index most_inputs;
+  InputLayout input;
+  // Of each channel block.
+  std::vector<std::vector<ChannelBlock>> panels;
+  Index most_panels = 0, widest_panel = 0;
+};
+
+void run(const Plan& plan, const Arrays& arrays, const Workers& workers);
+void run(const GradientPlan& plan, const GradientArrays& arrays, const Workers& workers);
+
+}  // namespace layerkit::conv::winograd
