@@ -11,12 +11,19 @@ namespace {
 
 namespace ffi = xla::ffi;
 
+Type type_of(const ffi::AnyBuffer& buffer) {
+  const ffi::DataType type = buffer.element_type();
+  if (type == ffi::F32) return Type::kFloat32;
+  return type == ffi::BF16 ? Type::kBFloat16 : type == ffi::F16 ? Type::kFloat16 : Type::kOther;
+}
+
 // A buffer whose leading axes come from vmap. One of length 1 is shared along that axis.
 struct MappedBuffer {
   MappedBuffer(const ffi::AnyBuffer& buffer, Index mapped_rank)
       : mapped(buffer.dimensions().begin(), buffer.dimensions().begin() + mapped_rank),
         first{buffer.untyped_data(),
-              {buffer.dimensions().begin() + mapped_rank, buffer.dimensions().end()}},
+              {buffer.dimensions().begin() + mapped_rank, buffer.dimensions().end()},
+              type_of(buffer)},
         slice_bytes(first.size() * ffi::ByteWidth(buffer.element_type())) {}
 
   Index slices() const { return Tensor{nullptr, mapped}.size(); }
@@ -27,7 +34,7 @@ struct MappedBuffer {
       if (mapped[axis] != 1) offset += index % extents[axis] * stride;
       stride *= mapped[axis];
     }
-    return {first.as<char>() + offset, first.shape};
+    return {first.as<char>() + offset, first.shape, first.type};
   }
 
   std::vector<Index> mapped;

@@ -18,10 +18,15 @@ using Index = int64_t;
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
+constexpr Index kCacheLineBytes = 64, kLineFloats = kCacheLineBytes / sizeof(float);
+
+enum class Type { kFloat32, kBFloat16, kFloat16, kOther };
+
 // A dense array in row-major order. The Python side vouches for its type and shape.
 struct Tensor {
   void* data;
   std::vector<Index> shape;
+  Type type = Type::kFloat32;
 
   template <typename T = float>
   T* as() const {

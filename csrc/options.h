@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -20,10 +21,23 @@ class Options {
     entries_.push_back({std::string(name), {}, std::string(text)});
   }
 
+  bool has(std::string_view name) const {
+    for (const Entry& entry : entries_) {
+      if (entry.name == name) return true;
+    }
+    return false;
+  }
   const std::vector<int64_t>& integers(std::string_view name) const { return find(name).integers; }
   int64_t integer(std::string_view name, size_t index = 0) const {
     if (index >= integers(name).size()) refuse(name, "has too few integers");
     return integers(name)[index];
+  }
+  // It travels as the bits of a float32.
+  float real(std::string_view name, size_t index = 0) const {
+    const auto bits = static_cast<uint32_t>(integer(name, index));
+    float value;
+    std::memcpy(&value, &bits, sizeof value);
+    return value;
   }
   bool flag(std::string_view name) const { return integer(name) != 0; }
   const std::string& text(std::string_view name) const { return find(name).text; }

@@ -11,8 +11,6 @@
 
 namespace layerkit {
 
-constexpr Index kCacheLineBytes = 64, kLineFloats = kCacheLineBytes / sizeof(float);
-
 // A distance of at least `floats` that is an odd number of cache lines, so that things so far apart
 // spread over all the sets of a cache.
 constexpr Index spread(Index floats) { return (ceil_div(floats, kLineFloats) | 1) * kLineFloats; }

@@ -1,6 +1,7 @@
 // The widest vector of floats that this build may use, through GCC's vector extensions.
 #pragma once
 
+#include <array>
 #include <cstring>
 #include <type_traits>
 #include <utility>
@@ -118,6 +119,11 @@ LAYERKIT_INLINE Element* advance(Element*& pointer, Index pitch) {
   return current;
 }
 
+// Whole vectors, so up to one past `count`. A short run does not repay a call of memset.
+LAYERKIT_INLINE void zero_vectors(float* to, Index count) {
+  for (float* const end = to + count; to < end;) store(advance(to, kLanes), Vec{});
+}
+
 LAYERKIT_INLINE float sum_lanes(Vec value) {
   using Quad = float __attribute__((vector_size(4 * sizeof(float))));
   Quad quads[kLanes / 4];
@@ -151,6 +157,31 @@ LAYERKIT_INLINE void as_constant(Index value, const Body& body) {
   } else {
     as_constant<kLeast + 1, kMost>(value, body);
   }
+}
+
+// Alternates the lanes of `a` and `b`, from lane kFirst of each.
+template <int kFirst, int... kIndices>
+LAYERKIT_INLINE Vec interleaved(Vec a, Vec b, std::integer_sequence<int, kIndices...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, (kFirst + kIndices / 2 + kIndices % 2 * kLanes)...);
+#else
+  return __builtin_shuffle(a, b, IntVec{(kFirst + kIndices / 2 + kIndices % 2 * kLanes)...});
+#endif
+}
+
+// Interleaving the two halves rotates the bits of an element's index by one. So many rotations
+// swap its row and its lane.
+LAYERKIT_INLINE std::array<Vec, kLanes> transposed(std::array<Vec, kLanes> rows) {
+  constexpr int kHalf = kLanes / 2;
+  constexpr auto kEveryLane = std::make_integer_sequence<int, kLanes>{};
+  unrolled<__builtin_ctz(kLanes)>([&](auto) LAYERKIT_INLINE_LAMBDA {
+    const std::array<Vec, kLanes> old = rows;
+    unrolled<kHalf>([&](auto n) LAYERKIT_INLINE_LAMBDA {
+      rows[2 * n] = interleaved<0>(old[n], old[n + kHalf], kEveryLane);
+      rows[2 * n + 1] = interleaved<kHalf>(old[n], old[n + kHalf], kEveryLane);
+    });
+  });
+  return rows;
 }
 
 }  // namespace layerkit

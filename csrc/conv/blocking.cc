@@ -36,4 +36,12 @@ std::vector<ChannelBlock> cut_channels(const Channels& channels, Index most_inpu
   return blocks;
 }
 
+std::vector<Range> guided_ranges(Index count, Index threads) {
+  std::vector<Range> ranges;
+  for (Index first = 0; first < count; first = ranges.back().end) {
+    ranges.push_back({first, first + ceil_div(count - first, 2 * threads)});
+  }
+  return ranges;
+}
+
 }  // namespace layerkit::conv

@@ -16,6 +16,9 @@ enum class WeightPacking {
   kLocal,
 };
 
+// Rows a multiple of 1 KiB apart would crowd into a few sets of the cache.
+constexpr Index uncrowded(Index pitch) { return pitch % 256 == 0 ? pitch + kLineFloats : pitch; }
+
 // The channels that one task connects. They count from the start of a voxel.
 struct ChannelBlock {
   Range inputs, outputs;
@@ -27,6 +30,10 @@ struct ChannelBlock {
 // Cuts each group's channels into blocks of at most so many, on the boundaries of vectors.
 std::vector<ChannelBlock> cut_channels(const Channels& channels, Index most_inputs,
                                        Index most_outputs);
+
+// As in OpenMP's guided schedule: first long ranges, in which a task can prefetch its next block,
+// and then ever shorter ones, which let the threads finish together.
+std::vector<Range> guided_ranges(Index count, Index threads);
 
 // Into how many slices a kernel gradient's sum over the voxels is cut (slices.h), if the volume is
 // worth `most`. Channel blocks are tasks too, and need no extra sum, so a large kernel gets few

@@ -23,43 +23,84 @@ void print_if_asked(const Call& call, const char* name, const Shapes& shapes, co
   std::fprintf(stderr, "%s:\n%s", title.c_str(), describe(plan).c_str());
 }
 
-void correlate(const Call& call, const char* name, const Shapes& shapes,
-               const Correlation& correlation) {
-  const Plan plan = make_plan(correlation, constraints(call.options, call.workers.count()));
-  print_if_asked(call, name, shapes, plan);
-  std::vector<float> bias(call.inputs[2].size() + kLanes);
-  std::copy_n(call.inputs[2].as(), call.inputs[2].size(), bias.data());
-  const Arrays arrays{VoxelReader(call.inputs[0]), WeightReader(call.inputs[1]),
-                      VoxelWriter(call.results[0], bias.data())};
+// Hands out a call's inputs in order. An option says whether each optional one is there.
+class Inputs {
+ public:
+  explicit Inputs(const Call& call) : call_(call) {}
+
+  const Tensor& peek() const { return call_.inputs.at(taken_); }
+  const Tensor& next() { return call_.inputs.at(taken_++); }
+  const Tensor* next_if(const std::string& option) {
+    return call_.options.has(option) && call_.options.flag(option) ? &next() : nullptr;
+  }
+  // A volume, then its affine map if it has one.
+  VoxelReader next_volume(const std::string& name) {
+    const Tensor& volume = next();
+    const Tensor* affine = next_if(name + "_has_affine");
+    return VoxelReader(volume, affine ? affine->as() : nullptr,
+                       Activation(call_.options, name + "_activation"));
+  }
+
+ private:
+  const Call& call_;
+  size_t taken_ = 0;
+};
+
+// input, [affine], [residual], kernel, bias, [scale] -> output
+void correlate(const Call& call, bool is_transposed) {
+  Inputs inputs(call);
+  const VoxelReader input = inputs.next_volume("input");
+  const Tensor* residual = inputs.next_if("has_residual");
+  const Tensor &kernel = inputs.next(), &bias = inputs.next(), &output = call.results[0];
+  const Arrays arrays{input, WeightReader(kernel),
+                      VoxelWriter(output, bias, inputs.next_if("has_scale"), residual,
+                                  Activation(call.options, "output_activation"))};
+  Shapes shapes{call.inputs[0].shape, kernel.shape, output.shape};
+  if (is_transposed) std::swap(shapes.x, shapes.y);
+  const Plan plan =
+      make_plan((is_transposed ? transposed_convolution : convolution)(shapes, call.options),
+                constraints(call.options, call.workers.count()));
+  print_if_asked(call, is_transposed ? "conv_transpose" : "conv", shapes, plan);
   for (const winograd::Plan& part : plan.winograd) run(part, arrays, call.workers);
   if (plan.direct) run(*plan.direct, arrays, call.workers);
 }
 
-// x, kernel, bias -> y
-void conv(const Call& call) {
-  const Shapes shapes{call.inputs[0].shape, call.inputs[1].shape, call.results[0].shape};
-  correlate(call, "conv", shapes, convolution(shapes, call.options));
+void conv(const Call& call) { correlate(call, false); }
+void conv_transpose(const Call& call) { correlate(call, true); }
+
+// Zeros the gradient at each tap that the phase leaves out, or without a phase, at all.
+void zero_other_taps(const Tensor& kernel, const Phase* phase, const Workers& workers) {
+  const Index size = kernel.shape[3] * kernel.shape[4], taps = kernel.size() / size;
+  if (phase && phase->taps() == taps) return;
+  workers.parallel_for(taps, [&](Index tap, Index) {
+    bool is_kept = phase != nullptr;
+    for (size_t axis = 1; is_kept && axis < kAxes; ++axis) {
+      const Axis& along = phase->axes[axis];
+      const auto index = [&](Index at) { return at / along.tap_pitch % kernel.shape[axis - 1]; };
+      const Index place = index(tap * size) - index(phase->weight_offset);
+      is_kept = 0 <= place && place < along.taps;
+    }
+    for (Index at = 0; !is_kept && at < size; at += kLanes) {
+      Elements(kernel).stream(tap * size + at, Vec{}, size - at);
+    }
+    finish_streaming();
+  });
 }
 
-// y, kernel, bias -> x
-void conv_transpose(const Call& call) {
-  const Shapes shapes{call.results[0].shape, call.inputs[1].shape, call.inputs[0].shape};
-  correlate(call, "conv_transpose", shapes, transposed_convolution(shapes, call.options));
-}
-
-// x, dy -> dkernel
+// x, [affine], dy, [affine] -> dkernel
 void conv_kernel_grad(const Call& call) {
-  const Tensor &x = call.inputs[0], &dy = call.inputs[1], &kernel = call.results[0];
-  if (x.shape[0] == 0) {
-    std::fill_n(kernel.as(), kernel.size(), 0.0f);
-    return;
-  }
-  const Shapes shapes{x.shape, kernel.shape, dy.shape};
-  const GradientPlan plan = make_gradient_plan(convolution(shapes, call.options),
-                                               constraints(call.options, call.workers.count()));
+  const Tensor &x = call.inputs[0], &kernel = call.results[0];
+  if (x.shape[0] == 0) return zero_other_taps(kernel, nullptr, call.workers);
+  Inputs inputs(call);
+  const VoxelReader input = inputs.next_volume("x");
+  const Shapes shapes{x.shape, kernel.shape, inputs.peek().shape};
+  const GradientArrays arrays{input, inputs.next_volume("dy"), kernel};
+  const Correlation correlation = convolution(shapes, call.options);
+  const GradientPlan plan =
+      make_gradient_plan(correlation, constraints(call.options, call.workers.count()));
   print_if_asked(call, "conv_kernel_grad", shapes, plan);
-  const GradientArrays arrays{VoxelReader(x), VoxelReader(dy), WeightWriter(kernel.as())};
   std::visit([&](const auto& method) { run(method, arrays, call.workers); }, plan);
+  zero_other_taps(kernel, &correlation.phases[0], call.workers);
 }
 
 // -> the text of the plan that the kernel named `of` would run on `threads`, padded with zeros

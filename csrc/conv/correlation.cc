@@ -47,6 +47,20 @@ Phase narrowed(Phase phase, const Shapes& shapes, size_t axis, const WindowAxis&
   return phase;
 }
 
+// Leaves out the taps that read nothing but padding, as two of three do on a single plane.
+Phase trimmed(Phase phase) {
+  for (Axis& axis : phase.axes) {
+    const Index reach = (axis.outputs - 1) * axis.stride;
+    const Range taps =
+        inside(axis.origin + reach, axis.dilation, axis.taps, axis.input_size + reach);
+    if (taps.size() == 0) continue;
+    phase.weight_offset += taps.first * axis.tap_pitch;
+    axis.origin += taps.first * axis.dilation;
+    axis.taps = taps.size();
+  }
+  return phase;
+}
+
 }  // namespace
 
 Correlation convolution(const Shapes& shapes, const Options& options) {
@@ -58,7 +72,7 @@ Correlation convolution(const Shapes& shapes, const Options& options) {
     phase.axes[axis] = {along.output_size, along.window, along.size, -along.low,      along.stride,
                         along.dilation,    x[axis],      y[axis],    kernel[axis - 1]};
   }
-  return {forward_channels(shapes, options), {phase}};
+  return {forward_channels(shapes, options), {trimmed(phase)}};
 }
 
 Correlation transposed_convolution(const Shapes& shapes, const Options& options) {
@@ -74,6 +88,7 @@ Correlation transposed_convolution(const Shapes& shapes, const Options& options)
     }
     phases = std::move(finer);
   }
+  for (Phase& phase : phases) phase = trimmed(phase);
   Channels channels = forward_channels(shapes, options);
   std::swap(channels.inputs, channels.outputs);
   std::swap(channels.input_pitch, channels.output_pitch);

@@ -20,16 +20,11 @@ void multiply_best(const Gemm& gemm, const Finish& finish) {
 template <bool kLanewise>
 void multiply_panel(const Gemm& gemm, Index vectors, float* sums, bool add) {
   as_constant<1, kMostPanelVectors>(vectors, [&](auto width) {
-    const auto at = [sums](Index row, Index v) {
-      return sums + (row * decltype(width)() + v) * kLanes;
-    };
-    if (add) {
-      multiply_best<width, kLanewise>(
-          gemm, [at](Index row, Index v, Vec sum) { store(at(row, v), load(at(row, v)) + sum); });
-    } else {
-      multiply_best<width, kLanewise>(
-          gemm, [at](Index row, Index v, Vec sum) { store(at(row, v), sum); });
-    }
+    multiply_best<width, kLanewise>(
+        gemm, [sums, add](Index row, Index v, Vec sum) LAYERKIT_INLINE_LAMBDA {
+          float* at = sums + (row * decltype(width)() + v) * kLanes;
+          store(at, add ? load(at) + sum : sum);
+        });
   });
 }
 

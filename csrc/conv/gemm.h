@@ -4,11 +4,11 @@
 //
 // A is reached through two tables of offsets, so a sliding window needs no im2col copy. With voxels
 // as rows and taps as steps this is a convolution; with the tables exchanged, its kernel gradient.
-// B is packed into panels of one to three vectors of columns.
+// B is packed into panels of one to four vectors of columns.
 //
 // Loop order: register tiles of rows, then steps (microkernel.h). A register tile is as tall as the
-// registers allow beside one row of B and one value of A: 6 by 2 vectors or 4 by 3 with 16
-// registers. It stops at 8 rows, whose pointers fill the general registers.
+// registers allow beside one row of B and one value of A: 6 by 4 vectors with 32 registers, and 6
+// by 2 with 16. It stops at 8 rows, whose pointers fill the general registers.
 #pragma once
 
 #include "conv/prefetch_queue.h"
@@ -16,11 +16,11 @@
 
 namespace layerkit::conv {
 
-constexpr int kMostPanelVectors = 3;
+constexpr int kMostPanelVectors = kRegisters > 16 ? 4 : 3;
 
 // The height of the register tile for a panel of so many vectors.
 constexpr int register_rows(int vectors) {
-  return kRegisters > 16 || vectors == 1 ? 8 : 12 / vectors;
+  return std::min(8, (kRegisters > 16 ? 24 : 12) / vectors);
 }
 
 // The height that plans assume, before they know a panel's width.
@@ -28,7 +28,7 @@ constexpr Index kUsualRegisterRows = register_rows(2);
 
 // How many panels so many vectors of columns are cut into. One vector alone is bound by its loads.
 constexpr Index panel_count(Index vectors) {
-  return kRegisters > 16 ? ceil_div(vectors, 3) : std::max<Index>(vectors / 2, 1);
+  return kRegisters > 16 ? ceil_div(vectors, kMostPanelVectors) : std::max<Index>(vectors / 2, 1);
 }
 
 // A table of rows is read in whole register tiles. Its last row is repeated to fill the last one.
@@ -47,8 +47,8 @@ struct Gemm {
   const Index* steps;
   Index step_count;
   const float* b;
-  // A few of its cache lines are fetched before each register tile.
-  PrefetchQueue* queue = nullptr;
+  // A few of its cache lines are fetched during each register tile.
+  PrefetchQueue* queue;
   Pairs pairs = Pairs::kNone;
 };
 
@@ -58,8 +58,11 @@ template <int kRows, int kVectors, bool kLanewise>
 struct IndirectOperands {
   static constexpr int kUnroll = 2;
 
-  LAYERKIT_INLINE IndirectOperands(const Gemm& gemm, Index first_row, Index spacing = 1)
-      : steps(gemm.steps), panel(gemm.b) {
+  LAYERKIT_INLINE IndirectOperands(const Gemm& gemm, Index first_row, Index spacing = 1,
+                                   Index steps_per_turn = kUnroll)
+      : steps(gemm.steps),
+        panel(gemm.b),
+        lines(gemm.queue->take(gemm.step_count / steps_per_turn)) {
     unrolled<kRows>([&](auto row) LAYERKIT_INLINE_LAMBDA {
       const float* start = gemm.a + gemm.rows[first_row + row * spacing];
       // Or else the compiler may keep offsets, and add the base at every step.
@@ -75,29 +78,45 @@ struct IndirectOperands {
     return load(panel + (step * kVectors + vector) * kLanes);
   }
   LAYERKIT_INLINE void advance(int count) { steps += count, panel += count * kVectors * kLanes; }
-  LAYERKIT_INLINE void prefetch() const {}
+  LAYERKIT_INLINE void prefetch() {
+    if (lines.first == lines.second) return;
+    __builtin_prefetch(reinterpret_cast<const void*>(*lines.first++), 0, 2);
+  }
 
   const float* rows[kRows];
   const Index* steps;
   const float* panel;
+  std::pair<const PrefetchQueue::Entry*, const PrefetchQueue::Entry*> lines;
 };
 
-// finish(row, vector, sum) takes each sum, those of the repeated rows too.
+// finish(row, vector, sum) takes each sum.
 template <int kVectors, bool kLanewise, typename Finish>
 __attribute__((noinline)) void multiply(const Gemm gemm, const Finish finish) {
   constexpr int kRows = register_rows(kVectors);
-  for (Index first = 0; first < gemm.row_count; first += kRows) {
-    if (gemm.queue) gemm.queue->fetch_some();
-    microkernel<kRows, kVectors>(
-        IndirectOperands<kRows, kVectors, kLanewise>(gemm, first), gemm.step_count,
+  const auto multiply_tile = [&](auto height, Index first, Index rows) LAYERKIT_INLINE_LAMBDA {
+    microkernel<height, kVectors>(
+        IndirectOperands<height, kVectors, kLanewise>(gemm, first), gemm.step_count,
         [&](Index row, const Vec* sums) LAYERKIT_INLINE_LAMBDA {
+          if (row >= rows) return;
           unrolled<kVectors>([&](auto v)
                                  LAYERKIT_INLINE_LAMBDA { finish(first + row, v, sums[v]); });
         });
+  };
+  // The last rows get a lower tile if they fit one. Fewer sums than these would hide no latency.
+  constexpr int kLow = kVectors == 4 ? 2 : kRows / 2;
+  for (Index first = 0; first < gemm.row_count;) {
+    const Index left = gemm.row_count - first;
+    if (left > kRows - kLow) {
+      multiply_tile(Constant<kRows>{}, first, left);
+      first += kRows;
+    } else {
+      multiply_tile(Constant<kLow>{}, first, left);
+      first += kLow;
+    }
   }
 }
 
-// Writes the product, or adds it, to `sums`: a panel with room for the repeated rows.
+// Writes the product, or adds it, to `sums`, a panel.
 void multiply_into(const Gemm& gemm, Index vectors, float* sums, bool add);
 void multiply_lanewise_into(const Gemm& gemm, Index vectors, float* sums, bool add);
 

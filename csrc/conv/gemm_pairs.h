@@ -22,7 +22,7 @@ struct PairedOperands : IndirectOperands<kPairs, 1, false> {
   static constexpr int kSteps = kKind == Pairs::kOfSteps ? 2 : 1;
 
   LAYERKIT_INLINE PairedOperands(const Gemm& gemm, Index first_row)
-      : IndirectOperands(gemm, first_row, kKind == Pairs::kOfRows ? 2 : 1) {}
+      : IndirectOperands(gemm, first_row, kKind == Pairs::kOfRows ? 2 : 1, kUnroll * kSteps) {}
 
   LAYERKIT_INLINE Vec a(int pair, int step) const {
     double both;
@@ -47,9 +47,9 @@ struct PairedOperands : IndirectOperands<kPairs, 1, false> {
 template <typename Finish>
 __attribute__((noinline)) void multiply_step_pairs(const Gemm gemm, const Finish finish) {
   for (Index first = 0; first < gemm.row_count; first += kPairs) {
-    if (gemm.queue) gemm.queue->fetch_some();
     microkernel<kPairs, 2>(PairedOperands<Pairs::kOfSteps>(gemm, first), gemm.step_count / 2,
                            [&](Index row, const Vec* sums) LAYERKIT_INLINE_LAMBDA {
+                             if (first + row >= gemm.row_count) return;
                              finish(first + row, 0,
                                     _mm512_shuffle_ps(sums[0], sums[1], 0x88) +
                                         _mm512_shuffle_ps(sums[0], sums[1], 0xdd));
@@ -62,8 +62,6 @@ template <typename Finish>
 __attribute__((noinline)) void multiply_row_pairs(Gemm gemm, const Finish finish) {
   Index first = 0;
   for (; first + 2 * kPairs <= gemm.row_count; first += 2 * kPairs) {
-    // The queue is paced for register tiles of kPairs rows.
-    for (int half = 0; gemm.queue && half < 2; ++half) gemm.queue->fetch_some();
     microkernel<kPairs, 2>(
         PairedOperands<Pairs::kOfRows>(gemm, first), gemm.step_count,
         [&](Index pair, const Vec* sums) LAYERKIT_INLINE_LAMBDA {

@@ -1,145 +1,126 @@
 // The only code that reads or writes the caller's arrays. All else works on packed floats.
 //
-// So an element type other than float32 is converted here, an op before the convolution joins
-// VoxelReader, and one after it joins the bias in VoxelWriter. Choose among such variants by a
-// member, at run time: a template parameter would multiply the time to build.
+// So element types are converted here, and so are the ops that are fused with a convolution: a
+// norm and an activation as its input is read, and a scale, a bias, a residual and an activation as
+// its output is written. They are chosen at run time, once for many vectors: a template parameter
+// of the methods would multiply the time to build.
 //
-// Offsets count elements. A `count` is how many lanes exist, and may exceed a vector's.
+// Offsets and pitches count elements. On the packed side a voxel is always whole vectors.
 #pragma once
 
-#include "simd.h"
+#include "activation.h"
+#include "elements.h"
+#include "geometry.h"
 
 namespace layerkit::conv {
 
+// Rows by columns of voxels, all in one sample. `offset` is that of the first one's channel 0.
+struct VoxelGrid {
+  Index offset, rows, row_pitch, columns, column_pitch;
+};
+
+// Where the floats of a grid lie.
+struct Packed {
+  float* data;
+  Index row_pitch, column_pitch;
+};
+
 // A volume that is read: the input, or in a kernel gradient also the output's gradient. Padding
-// never passes through it. An `offset` leads from voxel to voxel, and a `channel` along one.
+// never passes through it, and so stays zero.
 class VoxelReader {
  public:
-  explicit VoxelReader(const Tensor& volume) : data_(volume.as()) {}
+  // Gives activation((volume - centre) * gain + shift). `affine` is null, or holds those three for
+  // each sample, as (samples, 3, channels).
+  explicit VoxelReader(const Tensor& volume, const float* affine = nullptr,
+                       Activation activation = {})
+      : elements_(volume),
+        channels_(volume.shape[4]),
+        sample_size_(volume.size() / std::max<Index>(volume.shape[0], 1)),
+        affine_(affine),
+        activation_(activation) {}
 
-  // The same volume, counted from there.
-  LAYERKIT_INLINE VoxelReader from_voxel(Index offset) const { return VoxelReader(data_ + offset); }
-  LAYERKIT_INLINE VoxelReader from_channel(Index channel) const {
-    return VoxelReader(data_ + channel);
-  }
-
-  // Lanes that do not exist are zero.
-  LAYERKIT_INLINE Vec load(Index offset, Index channel, Index count) const {
-    return layerkit::load(data_ + offset + channel, count);
-  }
-  LAYERKIT_INLINE Vec broadcast(Index offset, Index channel) const {
-    return splat(data_[offset + channel]);
-  }
-  // Loads a whole vector, and moves on to another voxel.
-  LAYERKIT_INLINE Vec load_and_advance(Index offset) {
-    return layerkit::load(advance(data_, offset));
-  }
-  // Neighbouring voxels with all their channels.
-  void copy_voxels(Index offset, Index elements, float* to) const {
-    std::copy_n(data_ + offset, elements, to);
+  // The array, if its floats can be used where they lie.
+  const float* in_place() const {
+    return affine_ || !activation_.is_identity() ? nullptr : elements_.floats();
   }
 
-  const void* address(Index offset) const { return data_ + offset; }
+  // Lanes that hold no channel get zero. They may run into the next voxel, which they do not spoil.
+  void read(const VoxelGrid& grid, Range channels, Packed to) const;
+
+  const void* address(Index offset) const { return elements_.address(offset); }
 
  private:
-  explicit VoxelReader(const float* data) : data_(data) {}
-
-  const float* data_;
+  Elements elements_;
+  Index channels_, sample_size_;
+  const float* affine_;
+  Activation activation_;
 };
 
-// The output volume. It takes complete sums, and applies the epilogue: the bias.
+// The output volume. It takes complete sums, and stores activation(sum * scale + bias + residual).
 class VoxelWriter {
  public:
-  // One vector of channels, with the epilogue's operands in registers for many voxels.
-  class Vector {
-   public:
-    LAYERKIT_INLINE Vector(float* data, Vec bias) : data_(data), bias_(bias) {}
+  // `scale` and `residual` may be null.
+  VoxelWriter(const Tensor& volume, const Tensor& bias, const Tensor* scale, const Tensor* residual,
+              Activation activation);
 
-    LAYERKIT_INLINE void store(Index offset, Vec sum, Index count = kLanes) const {
-      layerkit::store(data_ + offset, sum + bias_, count);
-    }
-
-   private:
-    float* data_;
-    Vec bias_;
-  };
-
-  // `bias` is read in whole vectors, so it needs kLanes spare floats at its end.
-  VoxelWriter(const Tensor& volume, const float* bias) : data_(volume.as()), bias_(bias) {}
-
-  LAYERKIT_INLINE VoxelWriter from_voxel(Index offset) const { return {data_ + offset, bias_}; }
-  LAYERKIT_INLINE VoxelWriter from_channel(Index channel) const {
-    return {data_ + channel, bias_ + channel};
+  void write(const VoxelGrid& grid, Range channels, Packed sums) const;
+  // Likewise for a list of voxels, whose sums are `pitch` apart.
+  void write(const Index* offsets, Index count, Range channels, const float* sums,
+             Index pitch) const;
+  // Call it at the end of each task.
+  void finish() const {
+    if (streams_) finish_streaming();
   }
 
-  LAYERKIT_INLINE Vector vector(Index channel) const {
-    return {data_ + channel, load(bias_ + channel)};
+  // Whether writing will read any memory, and where. A streamed output itself is never read.
+  bool reads() const { return !streams_ || residual_; }
+  const void* address(Index offset) const {
+    return (residual_ ? residual_ : elements_).address(offset);
   }
-  LAYERKIT_INLINE void store_one(Index offset, Index channel, float sum) const {
-    data_[offset + channel] = sum + bias_[channel];
-  }
-
-  const void* address(Index offset) const { return data_ + offset; }
 
  private:
-  VoxelWriter(float* data, const float* bias) : data_(data), bias_(bias) {}
+  template <typename Voxels>
+  void write_each(Range channels, const Voxels& voxels) const;
 
-  float* data_;
-  const float* bias_;
+  Elements elements_, residual_;
+  // With a vector to spare.
+  std::vector<float> scale_, bias_;
+  Activation activation_;
+  bool streams_;
 };
 
-// Up to a vector of weights, `pitch` apart.
-struct WeightLanes {
-  Index offset, pitch, count;
+// Rows of weights, each with up to some vectors of columns.
+struct WeightMatrix {
+  Index offset, rows, row_pitch, columns, column_pitch;
 };
 
 class WeightReader {
  public:
-  explicit WeightReader(const Tensor& kernel) : data_(kernel.as()) {}
+  explicit WeightReader(const Tensor& kernel) : elements_(kernel) {}
 
-  LAYERKIT_INLINE Vec load(WeightLanes lanes) const {
-    const float* first = data_ + lanes.offset;
-    if (lanes.pitch == 1) return layerkit::load(first, lanes.count);
-    Vec value{};
-    if (lanes.count >= kLanes) {
-      unrolled<kLanes>([&](auto lane) { value[lane()] = first[lane * lanes.pitch]; });
-    } else {
-      for (Index lane = 0; lane < lanes.count; ++lane) value[lane] = first[lane * lanes.pitch];
-    }
-    return value;
-  }
+  // Fills each row up to whole vectors with zeros.
+  void read(const WeightMatrix& matrix, float* to, Index row_pitch) const;
 
-  // `offset` may lie outside the array.
-  LAYERKIT_INLINE void prefetch(Index offset) const { layerkit::prefetch(data_, offset); }
-  const void* address(Index offset) const { return data_ + offset; }
+  const void* address(Index offset) const { return elements_.address(offset); }
 
  private:
-  const float* data_;
+  Elements elements_;
 };
 
 // The kernel's gradient, or one slice's share of it (slices.h).
 class WeightWriter {
  public:
-  explicit WeightWriter(float* data) : data_(data) {}
+  explicit WeightWriter(Elements elements, bool streams = false)
+      : elements_(elements), streams_(streams) {}
 
-  LAYERKIT_INLINE void store(WeightLanes lanes, Vec value) const {
-    float* first = data_ + lanes.offset;
-    if (lanes.pitch == 1) return layerkit::store(first, value, lanes.count);
-    for (Index lane = 0; lane < std::min(lanes.count, kLanes); ++lane) {
-      first[lane * lanes.pitch] = value[lane];
-    }
-  }
+  void write(const WeightMatrix& matrix, const float* from, Index row_pitch) const;
 
-  // Adds those entries of an array of the same layout.
-  void add(Index first, Index end, const float* share) const {
-    for (Index at = first; at < end; ++at) data_[at] += share[at];
-  }
-
-  LAYERKIT_INLINE void prefetch(Index offset) const { layerkit::prefetch(data_, offset); }
-  const void* address(Index offset) const { return data_ + offset; }
+  bool reads() const { return !streams_; }
+  const void* address(Index offset) const { return elements_.address(offset); }
 
  private:
-  float* data_;
+  Elements elements_;
+  bool streams_;
 };
 
 struct Arrays {
@@ -150,7 +131,7 @@ struct Arrays {
 
 struct GradientArrays {
   VoxelReader input, output_gradient;
-  WeightWriter weight_gradient;
+  const Tensor& weight_gradient;
 };
 
 }  // namespace layerkit::conv

@@ -1,4 +1,4 @@
-// Cache lines that a task will soon need, fetched a few at a time between register tiles.
+// Cache lines that a task will soon need, fetched one by one inside the GEMMs.
 //
 // Packing and Winograd's transforms touch memory in short runs that the hardware does not foresee,
 // and would wait for it half of their time. The GEMMs between them leave memory idle.
@@ -16,50 +16,59 @@ class PrefetchQueue {
  public:
   // Half of a small second-level cache.
   static constexpr Index kCapacity = 4096;
-  using Entry = const void*;
+  using Entry = intptr_t;
 
   // An empty queue, in room for kCapacity entries.
   explicit PrefetchQueue(Entry* room) : next_(room), end_(room), limit_(room + kCapacity) {}
 
   template <typename Array>
-  void add(const Array array, const Index* offsets, Index count) {
+  void add(const Array& array, Index first, const Index* offsets, Index count) {
     count = std::min<Index>(count, limit_ - end_);
-    for (Index index = 0; index < count; ++index) end_[index] = array.address(offsets[index]);
+    const Entry start = address(array, first), bytes = address(array, first + 1) - start;
+    Entry* __restrict const lines = end_;
+    // Elements have two bytes or four.
+    for (Index index = 0; index < count; ++index)
+      lines[index] = start + (offsets[index] << bytes / 2);
     end_ += count;
   }
 
   // One of the two pitches is 1.
   template <typename Array>
-  void add_matrix(const Array array, Index first, Index rows, Index row_pitch, Index columns,
+  void add_matrix(const Array& array, Index first, Index rows, Index row_pitch, Index columns,
                   Index column_pitch) {
     if (column_pitch > 1) {
       std::swap(rows, columns);
       row_pitch = column_pitch;
     }
     if (row_pitch == columns) columns *= std::exchange(rows, 1);
-    Entry* end = end_;
-    for (Index row = 0; row < rows; ++row) {
-      for (Index column = 0; column < columns && end != limit_; column += kLineFloats) {
-        *end++ = array.address(first + row * row_pitch + column);
-      }
+    Entry start = address(array, first);
+    const Index pitch = address(array, first + row_pitch) - start;
+    const Index per_row = ceil_div(address(array, first + columns) - start, kCacheLineBytes);
+    for (; rows > 0 && end_ != limit_; --rows, start += pitch) {
+      const Index count = std::min<Index>(per_row, limit_ - end_);
+      Entry* const lines = std::exchange(end_, end_ + count);
+      for (Index line = 0; line < count; ++line) lines[line] = start + line * kCacheLineBytes;
     }
-    end_ = end;
   }
 
   // Paces the fetches to end after so many register tiles.
   void spread_over(Index register_tiles) {
-    at_once_ = std::min(ceil_div(end_ - next_, std::max<Index>(register_tiles, 1)), kMostAtOnce);
+    at_once_ = ceil_div(end_ - next_, std::max<Index>(register_tiles, 1));
   }
 
-  void fetch_some() {
-    Entry* const stop = next_ + std::min<Index>(at_once_, end_ - next_);
-    for (Entry* line = next_; line != stop; ++line) __builtin_prefetch(*line, 0, 2);
-    next_ = stop;
+  // The lines for one register tile, which fetches one in each of its `turns`. A burst would make
+  // the GEMM wait, since only a few misses can be under way.
+  std::pair<const Entry*, const Entry*> take(Index turns) {
+    const Entry* first = next_;
+    next_ += std::min({at_once_, turns, Index(end_ - next_)});
+    return {first, next_};
   }
 
  private:
-  // More would wait for each other.
-  static constexpr Index kMostAtOnce = 24;
+  template <typename Array>
+  static Entry address(const Array& array, Index offset) {
+    return reinterpret_cast<Entry>(array.address(offset));
+  }
 
   Entry *next_, *end_, *limit_;
   Index at_once_ = 0;

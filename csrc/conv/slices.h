@@ -2,7 +2,6 @@
 // order.
 #pragma once
 
-#include "conv/correlation.h"
 #include "conv/io.h"
 #include "scratch.h"
 
@@ -10,32 +9,41 @@ namespace layerkit::conv {
 
 class SlicedGradient {
  public:
-  SlicedGradient(WeightWriter total, const Phase& phase, Index slices)
+  SlicedGradient(const Tensor& total, Index slices)
       : total_(total),
+        streams_(is_worth_streaming(total)),
         slices_(slices),
-        size_(phase.axes[1].taps * phase.axes[1].tap_pitch),
-        others_(size_, slices - 1) {}
+        size_(total.size()),
+        shares_(size_, slices > 1 ? slices : 0) {}
 
   // Where a slice writes its share, in the kernel's own layout.
   WeightWriter share(Index slice) const {
-    return slice == 0 ? total_ : WeightWriter(others_.part(slice - 1));
+    return slices_ == 1 ? WeightWriter(total_, streams_)
+                        : WeightWriter(Elements(shares_.part(slice)));
   }
 
   void add_up(const Workers& workers) const {
     if (slices_ == 1) return;
     workers.parallel_for(ceil_div(size_, kTaskFloats), [&](Index task, Index) {
       const Index first = task * kTaskFloats, end = std::min(first + kTaskFloats, size_);
-      for (Index slice = 1; slice < slices_; ++slice)
-        total_.add(first, end, others_.part(slice - 1));
+      float* sums = shares_.part(0);
+      for (Index slice = 1; slice < slices_; ++slice) {
+        const float* share = shares_.part(slice);
+        for (Index at = first; at < end; at += kLanes) {
+          store(sums + at, load(sums + at) + load(share + at));
+        }
+      }
+      for (Index at = first; at < end; at += kLanes) total_.store(at, load(sums + at), end - at);
     });
   }
 
  private:
   static constexpr Index kTaskFloats = 4096;
 
-  WeightWriter total_;
+  Elements total_;
+  bool streams_;
   Index slices_, size_;
-  Scratch<> others_;
+  Scratch<> shares_;
 };
 
 }  // namespace layerkit::conv

@@ -5,6 +5,8 @@
 // added to float sums in the first-level cache. Blocks of rows are merged in double, and tasks in
 // a fixed order: their number follows from the shape alone, so the threads do not change the
 // result.
+#include "activation.h"
+#include "elements.h"
 #include "geometry.h"
 #include "norm/folding.h"
 #include "scratch.h"
@@ -22,9 +24,9 @@ LAYERKIT_INLINE Doubles widen(Vec value) { return __builtin_convertvector(value,
 LAYERKIT_INLINE Vec keep(IntVec visible, Vec value) { return Vec(IntVec(value) & visible); }
 
 // Reads an entry, and starts to fetch a later one: the hardware stops at the end of each page.
-LAYERKIT_INLINE Vec stream(const float* entry, Index lanes, Index ahead) {
-  prefetch(entry, ahead);
-  return load(entry, lanes);
+LAYERKIT_INLINE Vec stream(Elements array, Index at, Index lanes, Index ahead) {
+  array.prefetch(at + ahead);
+  return array.load(at, lanes);
 }
 
 struct Matrices {
@@ -57,17 +59,20 @@ struct Block {
   Index sample, first, rows, end_column;
 };
 
-// The float sums of one vector of columns over a block. Both terms may depend on `centre`.
+// The float sums of one vector of columns over a block. The terms may depend on the
+// coefficients.
 struct Partial {
   Vec centre, count, plain, weighted;
+  // Of the map before an activation.
+  Vec gain, shift;
 };
 
 struct Terms {
   Vec plain, weighted;
 };
 
-// A Reduction has `centre(block, column, lanes)`, `terms(at, lanes, centre)`, and a `Total<T>` that
-// is made from a Partial and merged with others.
+// A Reduction has `start(block, column, lanes)`, which sets the coefficients, `terms(at, lanes,
+// partial)`, and a `Total<T>` that is made from a Partial and merged with others.
 template <typename Reduction, typename Total>
 LAYERKIT_INLINE void add_block(const Matrices& m, const Reduction& reduction, const Block& block,
                                Range vectors, Total* totals) {
@@ -80,15 +85,17 @@ LAYERKIT_INLINE void add_block(const Matrices& m, const Reduction& reduction, co
   };
   const Index quick_rows = m.mask ? 0 : block.rows / kRowsAtOnce * kRowsAtOnce, width = m.width;
   for_each_vector([&](Index index, Index column, Index lanes) LAYERKIT_INLINE_LAMBDA {
-    partials[index] = {reduction.centre(block, column, lanes), splat(quick_rows), Vec{}, Vec{}};
+    Partial& partial = partials[index];
+    reduction.start(block, column, lanes, partial);
+    partial.count = splat(quick_rows), partial.plain = partial.weighted = Vec{};
   });
   for (Index row = 0; row < quick_rows; row += kRowsAtOnce) {
     for_each_vector([&](Index index, Index column, Index lanes) LAYERKIT_INLINE_LAMBDA {
       Partial& partial = partials[index];
       const Index at = block.first + row * width + column;
-      Terms sums = reduction.terms(at, lanes, partial.centre);
+      Terms sums = reduction.terms(at, lanes, partial);
       unrolled<kRowsAtOnce - 1>([&](auto step) LAYERKIT_INLINE_LAMBDA {
-        const Terms terms = reduction.terms(at + (step + 1) * width, lanes, partial.centre);
+        const Terms terms = reduction.terms(at + (step + 1) * width, lanes, partial);
         sums = {sums.plain + terms.plain, sums.weighted + terms.weighted};
       });
       partial.plain += sums.plain;
@@ -99,7 +106,7 @@ LAYERKIT_INLINE void add_block(const Matrices& m, const Reduction& reduction, co
     for_each_vector([&](Index index, Index column, Index lanes) LAYERKIT_INLINE_LAMBDA {
       Partial& partial = partials[index];
       const Index at = block.first + row * width + column;
-      const Terms terms = reduction.terms(at, lanes, partial.centre);
+      const Terms terms = reduction.terms(at, lanes, partial);
       const IntVec visible = m.visible(at, lanes);
       partial.count += keep(visible, splat(1));
       partial.plain += keep(visible, terms.plain);
@@ -179,18 +186,17 @@ void reduce_columns(const Workers& workers, const Matrices& m, Index group,
 // part of the variance, so subtracting its square cancels no more than kBlockRows times the result.
 struct Moments {
   Matrices m;
-  const float* x;
+  Elements x;
 
-  LAYERKIT_INLINE Vec centre(const Block& block, Index column, Index lanes) const {
-    if (!m.mask) return load(x + block.first + column, lanes);
-    Vec entry{};
-    for (Index row = 0, at = block.first + column; row < block.rows; ++row, at += m.width) {
-      entry = m.visible(at, lanes) ? load(x + at, lanes) : entry;
+  LAYERKIT_INLINE void start(const Block& block, Index column, Index lanes, Partial& own) const {
+    own.centre = m.mask ? Vec{} : x.load(block.first + column, lanes);
+    for (Index row = 0, at = block.first + column; m.mask && row < block.rows;
+         ++row, at += m.width) {
+      own.centre = m.visible(at, lanes) ? x.load(at, lanes) : own.centre;
     }
-    return entry;
   }
-  LAYERKIT_INLINE Terms terms(Index at, Index lanes, Vec centre) const {
-    const Vec deviation = stream(x + at, lanes, m.ahead) - centre;
+  LAYERKIT_INLINE Terms terms(Index at, Index lanes, const Partial& own) const {
+    const Vec deviation = stream(x, at, lanes, m.ahead) - own.centre;
     return {deviation, deviation * deviation};
   }
 
@@ -216,11 +222,11 @@ struct Moments {
 
 struct ColumnSums {
   Index ahead;
-  const float* x;
+  Elements x;
 
-  LAYERKIT_INLINE Vec centre(const Block&, Index, Index) const { return Vec{}; }
-  LAYERKIT_INLINE Terms terms(Index at, Index lanes, Vec) const {
-    return {stream(x + at, lanes, ahead), Vec{}};
+  LAYERKIT_INLINE void start(const Block&, Index, Index, Partial&) const {}
+  LAYERKIT_INLINE Terms terms(Index at, Index lanes, const Partial&) const {
+    return {stream(x, at, lanes, ahead), Vec{}};
   }
 
   template <typename T>
@@ -238,53 +244,83 @@ struct ColumnSums {
   };
 };
 
+// `dy` is the gradient of activation((x - centre) * gain + shift).
+template <typename Function>
 struct GradientSums : ColumnSums {
-  const float* dy;
-  const Scratch<>& means;
+  Elements dy;
+  Function activation;
+  // For each sample, the centre and perhaps the other two, `width` apart.
+  const Scratch<>& coefficients;
+  Index width;
 
-  LAYERKIT_INLINE Vec centre(const Block& block, Index column, Index lanes) const {
-    return load(means.part(block.sample) + column, lanes);
+  LAYERKIT_INLINE void start(const Block& block, Index column, Index lanes, Partial& own) const {
+    const float* centre = coefficients.part(block.sample) + column;
+    own.centre = load(centre, lanes);
+    own.gain = own.shift = Vec{};
+    if constexpr (!std::is_same_v<Function, Identity>) {
+      own.gain = load(centre + width, lanes), own.shift = load(centre + 2 * width, lanes);
+    }
   }
-  LAYERKIT_INLINE Terms terms(Index at, Index lanes, Vec mean) const {
-    const Vec gradient = stream(dy + at, lanes, ahead);
-    return {gradient, gradient * (stream(x + at, lanes, ahead) - mean)};
+  LAYERKIT_INLINE Terms terms(Index at, Index lanes, const Partial& own) const {
+    const Vec deviation = stream(x, at, lanes, ahead) - own.centre;
+    const Vec gradient =
+        activation.backward(deviation * own.gain + own.shift, stream(dy, at, lanes, ahead));
+    return {gradient, gradient * deviation};
   }
 };
+
+// The inputs are dy, x, so many coefficients, and perhaps a mask.
+void sum_gradients(const Call& call, Index count, Activation activation) {
+  const Matrices m(call, 2 + count);
+  const Scratch coefficients(count * m.width, m.samples);
+  for (Index sample = 0; sample < m.samples; ++sample) {
+    for (Index which = 0; which < count; ++which) {
+      fold(call.inputs[2 + which].as() + sample * m.columns, m.columns,
+           coefficients.part(sample) + which * m.width, m.width);
+    }
+  }
+  activation.visit([&](auto function) {
+    const GradientSums<decltype(function)> sums{{m.ahead, Elements(call.inputs[1])},
+                                                Elements(call.inputs[0]),
+                                                function,
+                                                coefficients,
+                                                m.width};
+    reduce_columns(call.workers, m, 1, sums, [&](Index index, const auto& total) {
+      call.results[0].as()[index] = total.plain;
+      call.results[1].as()[index] = total.weighted;
+    });
+  });
+}
 
 // x, [mask] -> mean, var. `group_size` neighbouring columns share their statistics.
 void moments(const Call& call) {
   const Matrices m(call, 1);
   reduce_columns(call.workers, m, call.options.integer("group_size"),
-                 Moments{m, call.inputs[0].as()}, [&](Index index, const auto& total) {
+                 Moments{m, Elements(call.inputs[0])}, [&](Index index, const auto& total) {
                    call.results[0].as()[index] = total.mean;
                    call.results[1].as()[index] = total.squares / std::max(total.count, 1.0);
                  });
 }
 
 // dy, x, mean, [mask] -> Σ dy, Σ dy (x - mean)
-void gradient_sums(const Call& call) {
-  const Matrices m(call, 3);
-  const Scratch means(m.width, m.samples);
-  for (Index sample = 0; sample < m.samples; ++sample) {
-    fold(call.inputs[2].as() + sample * m.columns, m.columns, means.part(sample), m.width);
-  }
-  const GradientSums sums{{m.ahead, call.inputs[1].as()}, call.inputs[0].as(), means};
-  reduce_columns(call.workers, m, 1, sums, [&](Index index, const auto& total) {
-    call.results[0].as()[index] = total.plain;
-    call.results[1].as()[index] = total.weighted;
-  });
+void gradient_sums(const Call& call) { sum_gradients(call, 1, {}); }
+
+// dy, x, centre, gain, shift -> Σ dz, Σ dz (x - centre), where dz is dy through the activation
+void activated_gradient_sums(const Call& call) {
+  sum_gradients(call, 3, Activation(call.options, "activation"));
 }
 
 // x -> Σ x
 void column_sums(const Call& call) {
   const Matrices m(call, 1);
   reduce_columns(
-      call.workers, m, 1, ColumnSums{m.ahead, call.inputs[0].as()},
+      call.workers, m, 1, ColumnSums{m.ahead, Elements(call.inputs[0])},
       [&](Index index, const auto& total) { call.results[0].as()[index] = total.plain; });
 }
 
 LAYERKIT_KERNEL(moments);
 LAYERKIT_KERNEL(gradient_sums);
+LAYERKIT_KERNEL(activated_gradient_sums);
 LAYERKIT_KERNEL(column_sums);
 
 }  // namespace

@@ -3,8 +3,8 @@
 // It is bound by memory, so a task takes whole rows of windows, in order, and fetches the next
 // row's inputs as it goes. The loops go window, channels, taps, with the best values and their taps
 // in registers.
+#include "elements.h"
 #include "geometry.h"
-#include "simd.h"
 
 namespace layerkit {
 namespace {
@@ -32,15 +32,15 @@ Range taps_inside(const WindowAxis& axis, Index output) {
 
 // The part of one window that lies inside the input.
 struct Window {
-  const float* first;
-  Index first_tap, next_row;
+  Elements x;
+  Index first, first_tap, next_row;
   std::array<Index, 3> counts, pitches, tap_pitches;
 };
 
 // Winners travel in float vectors, as bits. The last vector holds only `last_lanes` channels.
-template <int kVectors>
-LAYERKIT_INLINE void pool_window(const Window& window, Index channel, Index last_lanes, float* y,
-                                 float* winners) {
+template <int kVectors, bool kFindsWinners>
+LAYERKIT_INLINE void pool_window(const Window& window, Index channel, Index last_lanes, Elements y,
+                                 float* winners, Index at) {
   const auto lanes = [&](int v) { return v + 1 < kVectors ? kLanes : last_lanes; };
   Vec best[kVectors];
   IntVec winner[kVectors];
@@ -50,14 +50,14 @@ LAYERKIT_INLINE void pool_window(const Window& window, Index channel, Index last
   });
   for (Index d = 0; d < window.counts[0]; ++d) {
     for (Index h = 0; h < window.counts[1]; ++h) {
-      const float* x = window.first + d * window.pitches[0] + h * window.pitches[1] + channel;
+      const Index line = window.first + d * window.pitches[0] + h * window.pitches[1] + channel;
       IntVec tap = IntVec{} + static_cast<int32_t>(window.first_tap + d * window.tap_pitches[0] +
                                                    h * window.tap_pitches[1]);
       for (Index w = 0; w < window.counts[2]; ++w, tap += 1) {
         unrolled<kVectors>([&](auto v) LAYERKIT_INLINE_LAMBDA {
-          const float* voxel = x + w * window.pitches[2] + v * kLanes;
-          if (v * kLanes % 16 == 0) prefetch(voxel, window.next_row);
-          const Vec value = load(voxel, lanes(v));
+          const Index voxel = line + w * window.pitches[2] + v * kLanes;
+          if (v * kLanes % 16 == 0) window.x.prefetch(voxel + window.next_row);
+          const Vec value = window.x.load(voxel, lanes(v));
           // A tie keeps the earlier tap, and so does a NaN that is already there.
           const IntVec keep = (value <= best[v]) | (best[v] != best[v]);
           best[v] = keep < 0 ? best[v] : value;
@@ -67,13 +67,13 @@ LAYERKIT_INLINE void pool_window(const Window& window, Index channel, Index last
     }
   }
   unrolled<kVectors>([&](auto v) {
-    store(y + channel + v * kLanes, best[v], lanes(v));
-    store(winners + channel + v * kLanes, Vec(winner[v]), lanes(v));
+    y.store(at + channel + v * kLanes, best[v], lanes(v));
+    if (kFindsWinners) store(winners + at + channel + v * kLanes, Vec(winner[v]), lanes(v));
   });
 }
 
-// x -> y, winners
-void max_pool(const Call& call) {
+template <bool kFindsWinners>
+void pool(const Call& call) {
   const Tensor &x = call.inputs[0], &y = call.results[0];
   const Geometry axes = read_geometry(call.options, x.shape, y.shape);
   const WindowAxis &depth = axes[0], &height = axes[1], &width = axes[2];
@@ -82,10 +82,11 @@ void max_pool(const Call& call) {
   for_each_row(call.workers, y, row_work, [&](Index row, Index sample, Index od, Index oh) {
     const Range ds = taps_inside(depth, od), hs = taps_inside(height, oh);
     const Index plane = sample * depth.size + depth.input(od, ds.first);
-    const float* source = x.as() + (plane * height.size + height.input(oh, hs.first)) * x_row;
+    const Index source = (plane * height.size + height.input(oh, hs.first)) * x_row;
     for (Index ow = 0; ow < width.output_size; ++ow) {
       const Range ws = taps_inside(width, ow);
-      const Window window{source + width.input(ow, ws.first) * channels,
+      const Window window{Elements(x),
+                          source + width.input(ow, ws.first) * channels,
                           (ds.first * height.window + hs.first) * width.window + ws.first,
                           height.stride * x_row,
                           {ds.size(), hs.size(), ws.size()},
@@ -96,15 +97,20 @@ void max_pool(const Call& call) {
       for (Index channel = 0; channel < channels; channel += kVectorsAtOnce * kLanes) {
         const Index count = std::min(channels - channel, kVectorsAtOnce * kLanes);
         as_constant<1, kVectorsAtOnce>(ceil_div(count, kLanes), [&](auto vectors) {
-          float *maxima = y.as() + at, *winners = call.results[1].as() + at;
+          float* winners = call.results.back().as();
           // The second form is the same, without a test for each load.
-          count % kLanes ? pool_window<vectors>(window, channel, count % kLanes, maxima, winners)
-                         : pool_window<vectors>(window, channel, kLanes, maxima, winners);
+          count % kLanes ? pool_window<vectors, kFindsWinners>(window, channel, count % kLanes,
+                                                               Elements(y), winners, at)
+                         : pool_window<vectors, kFindsWinners>(window, channel, kLanes, Elements(y),
+                                                               winners, at);
         });
       }
     }
   });
 }
+
+// x -> y, [winners]
+void max_pool(const Call& call) { call.results.size() > 1 ? pool<true>(call) : pool<false>(call); }
 
 LAYERKIT_KERNEL(max_pool);
 

@@ -93,6 +93,7 @@ def run(
     on_cpu: Callable[..., Any] | None = None,
     on_gpu: Callable[..., Any] | None = None,
     samples: int | None = None,
+    takes_half_types: bool = False,
 ) -> Any:
     """Computes `definition(spec, *args)`, as `kernel(library, spec, *args)` where that serves.
 
@@ -105,6 +106,7 @@ def run(
       on_gpu: a form of the definition for every other platform.
       samples: the size of the batch, if the kernel tells `Library.call` how to split it. Without
         it, a program for several devices does without the kernel.
+      takes_half_types: the kernel gets bfloat16 and float16 as they are.
     """
     if backend.implementation == "xla" and on_cpu is None and on_gpu is None:
         return definition(spec, *args)
@@ -117,11 +119,14 @@ def run(
 
     def faster_form(target: _Target, *leaves: jax.Array) -> list[jax.Array]:
         form = on_gpu if target == "gpu" else on_cpu
+        widens = target != "gpu"
         if isinstance(target, native.Library) and kernel is not None:
-            form = functools.partial(kernel, target)
+            form, widens = functools.partial(kernel, target), not takes_half_types
         if form is None:
             return core.jaxpr_as_fun(jaxpr)(*leaves)
-        inputs = leaves if target == "gpu" else list(map(_widen, leaves))
+        inputs = [
+            _widen(a) if widens or (target != "gpu" and a.itemsize == 1) else a for a in leaves
+        ]
         return _call_form(functools.partial(form, spec), tree, inputs, jaxpr.out_avals)
 
     outputs = kernel_p.bind(

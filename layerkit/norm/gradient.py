@@ -18,6 +18,8 @@ from layerkit.norm.definition import NormSpec
 
 Array = jax.Array
 
+_run = functools.partial(dispatch.run, takes_half_types=True)
+
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _moments(spec: NormSpec, x: Array, mask: Array | None) -> tuple[Array, Array]:
@@ -27,9 +29,7 @@ def _moments(spec: NormSpec, x: Array, mask: Array | None) -> tuple[Array, Array
 
 def _take_moments(spec: NormSpec, x: Array, mask: Array | None) -> tuple[Array, Array]:
     forms = definition.moments, native.moments
-    return dispatch.run(
-        spec.backend, *forms, spec, x, mask, on_gpu=xla_gpu.moments, samples=_samples(x)
-    )
+    return _run(spec.backend, *forms, spec, x, mask, on_gpu=xla_gpu.moments, samples=_samples(x))
 
 
 def _samples(x: Array) -> int:
@@ -44,7 +44,7 @@ def _moments_forward(spec: NormSpec, x: Array, mask: Array | None) -> Any:
 def _moments_backward(spec: NormSpec, saved: Any, cotangents: Any) -> tuple[Array, None]:
     x, mean, mask = saved
     count = jnp.maximum(definition.count(spec, x, mask), 1)
-    dmean, dvar = (spec.spread(cotangent / count) for cotangent in cotangents)
+    dmean, dvar = (spec.spread(spec.pooled(cotangent) / count) for cotangent in cotangents)
     dx = dmean + 2 * dvar * definition.centred(spec, x, mean, mask)
     return definition.visible(dx, mask).astype(x.dtype), None
 
@@ -72,7 +72,7 @@ def _feature_gradients(
 ) -> tuple[Array, Array, Array, Array]:
     """`dmean`, `dvar`, `dscale` and `dbias` of `normalize`."""
     sums = definition.gradient_sums, native.gradient_sums
-    s, p = dispatch.run(spec.backend, *sums, spec, dy, x, mean, mask, samples=_samples(x))
+    s, p = _run(spec.backend, *sums, spec, dy, x, mean, mask, samples=_samples(x))
     r = jax.lax.rsqrt(var + spec.epsilon)
     return -s * scale * r, -0.5 * p * scale * r**3, p * r, s
 
@@ -104,7 +104,7 @@ def _train_backward(spec: NormSpec, saved: Any, cotangents: Any) -> tuple[Array,
     slope, offset = 2 * spec.pooled(dvar + via_var) / count, spec.pooled(dmean + via_mean) / count
     terms = dy, x, mean, definition.gain(spec, var, scale), slope, offset
     forms = definition.input_gradient, native.input_gradient
-    dx = dispatch.run(spec.backend, *forms, spec, *terms, samples=_samples(x))
+    dx = _run(spec.backend, *forms, spec, *terms, samples=_samples(x))
     return dx, dscale, dbias
 
 

@@ -50,7 +50,7 @@ def input_gradient(library: Library, spec: NormSpec, dy: Array, x: Array, *terms
         # Moving the axes there and back would cost more than this whole step.
         return definition.input_gradient(spec, dy, x, *terms)
     inputs = [matrices.data(dy), matrices.data(x), *map(matrices.statistic, terms)]
-    result = jax.ShapeDtypeStruct(matrices.shape, jnp.float32)
+    result = jax.ShapeDtypeStruct(matrices.shape, x.dtype)
     return _call(library, "norm_input_gradient", [result], inputs, spec)[0].reshape(x.shape)
 
 

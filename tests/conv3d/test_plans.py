@@ -65,12 +65,15 @@ CHOICES = {
     "spatial": (Conv(1, (1, 64, 64), 64, 64, (1, 3, 3)), "winograd tile=4x4 taps=3x3 axes=HW"),
     "sequence": (
         Conv(8, (1, 1, 512), 128, 128, (1, 1, 3), pads=((0, 0), (0, 0), (1, 1))),
-        "winograd tile=1x4 taps=1x3 axes=HW",
+        "winograd tile=1x6 taps=1x3 axes=HW",
     ),
     "one input": (Conv(1, (32, 32, 32), 1, 16), "direct lanes=outputs weights=shared"),
     "one output": (Conv(1, (32, 32, 32), 64, 1, (1, 1, 1), pads=NO_PADS), "direct lanes=inputs"),
     "depthwise": (Conv(1, (16, 16, 16), 1, 1, groups=48), "direct lanes=groups"),
-    "more weights than voxels": (Conv(1, (2, 2, 2), 512, 512), "direct lanes=outputs weights=local"),
+    "more weights than voxels": (
+        Conv(1, (2, 2, 2), 512, 512),
+        "direct lanes=outputs weights=local",
+    ),
 }
 
 
@@ -117,6 +120,10 @@ FORCED = {
     "winograd tile=3x3 taps=4x4": ODD,
     "winograd tile=2x2 taps=5x5": Conv(1, (6, 7, 8), 3, 5, (5, 4, 5), groups=2),
     "winograd tile=1x4 taps=1x3": Conv(2, (7, 9, 10), 19, 35, (3, 1, 2), dilation=(2, 1, 3)),
+    "winograd tile=1x6 taps=1x3": Conv(2, (3, 4, 23), 19, 35, (3, 1, 3)),
+    "winograd tile=1x5 taps=1x4": Conv(2, (3, 4, 23), 19, 35, (1, 1, 4)),
+    "winograd tile=1x4 taps=1x5": Conv(2, (3, 4, 23), 19, 35, (2, 1, 5)),
+    "winograd tile=1x2 taps=1x7": Conv(2, (3, 4, 23), 19, 35, (1, 2, 7)),
     "winograd tile=1x2 taps=1x3": Conv(2, (7, 9, 10), 19, 35, (3, 1, 1)),
 }
 

@@ -5,8 +5,8 @@ that cannot run inside Python: those with sanitizers, and those for another CPU.
 
 A file holds one line of text, then the bytes of each array. The line gives the kernel, the options,
 the inputs and the results, each list after its length. An option is its name, and then a quoted
-string or a list of integers. An array is `f` for float32 or else `x`, its bytes for each entry,
-and its shape.
+string or a list of integers. An array is a letter from `KINDS` or else `x`, its bytes for each
+entry, and its shape.
 """
 
 import hashlib
@@ -18,6 +18,7 @@ import numpy as np
 from layerkit._core import native
 
 MOST_BYTES = 4 << 20
+KINDS = {"float32": "f", "bfloat16": "b", "float16": "h"}
 
 
 def pytest_addoption(parser):
@@ -29,7 +30,7 @@ def counted(items):
 
 
 def describe(arrays):
-    kinds = ["f" if array.dtype == np.float32 else "x" for array in arrays]
+    kinds = [KINDS.get(array.dtype.name, "x") for array in arrays]
     return counted(
         [f"{k} {a.itemsize} {counted(a.shape)}" for k, a in zip(kinds, arrays, strict=True)]
     )

@@ -9,7 +9,7 @@
 #include <iostream>
 #include <string>
 
-#include "kernel.h"
+#include "elements.h"
 
 namespace layerkit {
 namespace {
@@ -22,7 +22,19 @@ struct Array {
   std::vector<Index> shape;
   std::vector<char> bytes;
 
-  Tensor tensor() { return {bytes.data(), shape}; }
+  Tensor tensor() {
+    return {bytes.data(), shape,
+            kind == 'f'   ? Type::kFloat32
+            : kind == 'b' ? Type::kBFloat16
+            : kind == 'h' ? Type::kFloat16
+                          : Type::kOther};
+  }
+  std::vector<float> floats() {
+    std::vector<float> values(tensor().size());
+    const Elements elements(tensor());
+    for (size_t at = 0; at < values.size(); ++at) values[at] = elements.load(at, 1)[0];
+    return values;
+  }
 };
 
 std::vector<Index> read_numbers(std::istream& in) {
@@ -61,8 +73,10 @@ std::vector<Array> read_types(std::istream& in) {
 }
 
 bool agree(Array& actual, Array& expected) {
-  if (expected.kind != 'f') return actual.bytes == expected.bytes;
-  const float *ours = actual.tensor().as(), *theirs = expected.tensor().as();
+  if (expected.kind == 'x') return actual.bytes == expected.bytes;
+  const std::vector<float> ours = actual.floats(), theirs = expected.floats();
+  // A half type may round the other way.
+  const double last_bit = expected.kind == 'b' ? 0x1p-7 : expected.kind == 'h' ? 0x1p-10 : 0;
   const Index size = expected.tensor().size();
   // Sums that cancel have no scale of their own. The tests' data is of order one.
   float largest = 0.1f;
@@ -74,7 +88,8 @@ bool agree(Array& actual, Array& expected) {
   for (Index at = 0; at < size; ++at) {
     // How far a NaN spreads depends on the tile size.
     if (has_nan && (std::isnan(ours[at]) || std::isnan(theirs[at]))) continue;
-    if (ours[at] != theirs[at] && !(std::abs(ours[at] - theirs[at]) <= kTolerance * largest))
+    if (ours[at] != theirs[at] && !(std::abs(ours[at] - theirs[at]) <=
+                                    kTolerance * largest + last_bit * std::abs(theirs[at])))
       return false;
   }
   return true;

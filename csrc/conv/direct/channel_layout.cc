@@ -2,14 +2,15 @@
 
 namespace layerkit::conv::direct {
 
-ChannelLayout::ChannelLayout(const Channels& given, Lanes lanes, Index most_inputs)
+ChannelLayout::ChannelLayout(const Channels& given, Lanes lanes, Index most_inputs,
+                             Index most_outputs)
     : channels(given), lanes(lanes) {
   if (lanes == Lanes::kGroups) {
     channels = {1, 1, given.groups, 0, 0, 1};
     blocks = cut_channels(channels, 1, kBlockGroups);
     for (ChannelBlock& block : blocks) block.inputs = block.outputs;
   } else {
-    blocks = cut_channels(channels, most_inputs, kBlockOutputs);
+    blocks = cut_channels(channels, most_inputs, most_outputs);
   }
   for (const ChannelBlock& block : blocks) {
     voxel_pitch = std::max(voxel_pitch, block.inputs.size());
@@ -17,8 +18,7 @@ ChannelLayout::ChannelLayout(const Channels& given, Lanes lanes, Index most_inpu
     most_columns = std::max(most_columns, columns(block));
   }
   if (is_lanewise()) voxel_pitch = round_up(voxel_pitch, kLanes);
-  // Rows a multiple of 1 KiB apart would crowd into a few sets of the cache.
-  if (voxel_pitch % 256 == 0) voxel_pitch += kLineFloats;
+  voxel_pitch = uncrowded(voxel_pitch);
 }
 
 Index ChannelLayout::list_terms(const InputLayout& input, const ChannelBlock& block,

@@ -18,16 +18,18 @@ enum class Lanes {
 
 struct Panel {
   Range columns;
-  // The first output channel in the array, and the first input channel in the packed inputs.
-  Index output_channel, input_channel;
+  // Its channels in the output array.
+  Range outputs;
+  // Its first channel in the packed inputs.
+  Index input_channel;
 };
 
 struct ChannelLayout {
-  // The most output channels in a block, and the most groups of a depthwise convolution.
-  static constexpr Index kBlockOutputs = 96, kBlockGroups = 64;
+  // The most groups of a depthwise convolution in a block.
+  static constexpr Index kBlockGroups = 64;
 
-  // A block gets at most `most_inputs` input channels.
-  ChannelLayout(const Channels& channels, Lanes lanes, Index most_inputs);
+  // A block gets at most so many channels.
+  ChannelLayout(const Channels& channels, Lanes lanes, Index most_inputs, Index most_outputs);
 
   bool is_lanewise() const { return lanes != Lanes::kOutputs; }
   Index inputs_per_term() const { return lanes == Lanes::kOutputs ? 1 : kLanes; }
@@ -46,13 +48,16 @@ struct ChannelLayout {
   }
   Panel panel(const ChannelBlock& block, Index index) const {
     const Range own = part_of(columns(block), panels(block), index);
-    return {own, block.outputs.first + own.first * outputs_per_column(),
-            lanes == Lanes::kGroups ? index * kLanes : 0};
+    const auto channel = [&](Index column) {
+      return std::min(block.outputs.first + column * outputs_per_column(), block.outputs.end);
+    };
+    return {
+        own, {channel(own.first), channel(own.end)}, lanes == Lanes::kGroups ? index * kLanes : 0};
   }
 
   // About how many register tiles it takes to multiply so many rows by all of a block's panels.
   Index register_tiles(const ChannelBlock& block, Index rows) const {
-    return ceil_div(rows * columns(block), 2 * kUsualRegisterRows);
+    return panels(block) * ceil_div(rows, register_rows(ceil_div(columns(block), panels(block))));
   }
 
   // Lists each term's offset in the packed inputs. Returns their number.

@@ -1,48 +1,20 @@
 // Runs the direct method. The GEMM's rows are outputs, and its steps are terms.
 //
-//   task: box, channel block
-//     phase               packs the box's inputs, which stay in the second-level cache
-//       K block of terms  packs its weights, unless they are shared
-//         panel           stays in the first-level cache while every row of the box passes
-//           GEMM          adds to the partial sums; the last K block stores the outputs
+//   task: range of boxes, range of channel blocks
+//     box
+//       phase                packs the box's inputs, which stay in the second-level cache
+//         channel block
+//           K block of terms packs its weights, unless they are shared
+//             panel          stays in the first-level cache while every row of the box passes
+//               GEMM         adds to the partial sums; the last K block stores the outputs
 #include "conv/direct/pack.h"
 #include "scratch.h"
 
 namespace layerkit::conv::direct {
 namespace {
 
-// Where the last K block of a panel goes.
-struct Destination {
-  // From the panel's first channel, with so many channels left in the block.
-  VoxelWriter output;
-  Index channels;
-  // The offset of each row in the output.
-  const Index* rows;
-  // Those of the earlier K blocks, if there are any.
-  const float* partial_sums;
-};
-
-template <int kVectors, Lanes kLanesHold>
-void multiply_and_store(const Gemm& gemm, const Destination to) {
-  multiply<kVectors, kLanesHold != Lanes::kOutputs>(
-      gemm, [to](Index row, Index v, Vec sum) LAYERKIT_INLINE_LAMBDA {
-        if (to.partial_sums) sum += load(to.partial_sums + (row * kVectors + v) * kLanes);
-        if constexpr (kLanesHold == Lanes::kInputs) {
-          to.output.store_one(to.rows[row], v, sum_lanes(sum));
-        } else {
-          const Index count = v + 1 < kVectors ? kLanes : to.channels - v * kLanes;
-          to.output.vector(v * kLanes).store(to.rows[row], sum, count);
-        }
-      });
-}
-
-void multiply_and_store(Lanes lanes, const Gemm& gemm, Index vectors, const Destination& to) {
-  if (lanes == Lanes::kGroups) return multiply_and_store<1, Lanes::kGroups>(gemm, to);
-  as_constant<1, kMostPanelVectors>(vectors, [&](auto width) {
-    lanes == Lanes::kInputs ? multiply_and_store<width, Lanes::kInputs>(gemm, to)
-                            : multiply_and_store<width, Lanes::kOutputs>(gemm, to);
-  });
-}
+// So many rows are multiplied and then stored, while their sums are in the first-level cache.
+constexpr Index kStoredRows = 24;
 
 // The rows of a box for which some terms read more than the padding before and behind the volume.
 // On two planes, that is two thirds of the work.
@@ -67,24 +39,45 @@ class Forward {
     workers_.parallel_for(is_local_ ? 0 : blocks * plan_.phases.size(), [&](Index task, Index) {
       pack_shared_weights(plan_.phases[task / blocks], task % blocks);
     });
-    workers_.parallel_for(plan_.tasks(), [&](Index task, Index worker) {
-      for (const PhaseTerms& phase : plan_.phases) {
-        const Box box = plan_.boxes.box(task / blocks, phase.input.phase);
-        const Job job{phase, box, task % blocks, worker, list_rows(phase.input, box, worker)};
-        pack_inputs(phase.input, arrays_.input, box, layout_.blocks[job.block].inputs,
-                    packed_inputs_.part(worker));
-        for (Index k_block = 0; k_block < phase.k_blocks; ++k_block) multiply_k_block(job, k_block);
-      }
+    workers_.parallel_for(plan_.tasks(), [&](Index index, Index worker) {
+      const Plan::Task task = plan_.task(index);
+      for (Index box = task.boxes.first; box < task.boxes.end; ++box) run_box(task, box, worker);
+      arrays_.output.finish();
     });
   }
 
  private:
-  // One phase of a task.
+  // One phase of one box, for one channel block.
   struct Job {
     const PhaseTerms& phase;
     const Box& box;
     Index block, worker, rows;
   };
+
+  void run_box(const Plan::Task& task, Index index, Index worker) const {
+    const Range inputs = layout_.blocks[task.blocks.first].inputs;
+    // While this box is multiplied, fetch the next one's inputs.
+    PrefetchQueue queue(queues_.part(worker));
+    if (!is_local_ && index + 1 < task.boxes.end) {
+      const InputLayout& input = plan_.phases[0].input;
+      enqueue_inputs(input, arrays_.input, plan_.boxes.box(index + 1, input.phase), inputs, queue);
+      queue.spread_over(
+          plan_.k_blocks * task.blocks.size() *
+          layout_.register_tiles(layout_.blocks[task.blocks.first], most_rows_ - kRowSlack));
+    }
+    for (const PhaseTerms& phase : plan_.phases) {
+      const Box box = plan_.boxes.box(index, phase.input.phase);
+      const Index rows = list_rows(phase.input, box, worker);
+      if (!phase.has_inputs_of_last) {
+        pack_inputs(phase.input, arrays_.input, box, inputs, packed_inputs_.part(worker));
+      }
+      for (Index block = task.blocks.first; block < task.blocks.end; ++block) {
+        for (Index k_block = 0; k_block < phase.k_blocks; ++k_block) {
+          multiply_k_block({phase, box, block, worker, rows}, k_block, queue);
+        }
+      }
+    }
+  }
 
   WeightBlock weight_block(const PhaseTerms& phase, Index block, Index k_block) const {
     return {layout_, phase.input, layout_.blocks[block], phase.k_block(k_block)};
@@ -115,18 +108,17 @@ class Forward {
     const Index rows = input.list_inputs(box, input_rows_.part(worker));
     input.list_outputs(box, output_rows_.part(worker));
     pad_rows(input_rows_.part(worker), rows);
-    pad_rows(output_rows_.part(worker), rows);
     return rows;
   }
 
-  void multiply_k_block(const Job& job, Index k_block) const {
+  void multiply_k_block(const Job& job, Index k_block, PrefetchQueue& queue) const {
     const ChannelBlock& block = layout_.blocks[job.block];
     const Range terms = job.phase.k_block(k_block);
     const bool is_first = k_block == 0, is_last = k_block + 1 == job.phase.k_blocks;
     // The first and the last K block must write every row.
     const Range rows =
         is_first || is_last ? Range{0, job.rows} : rows_reached(job.phase, job.box, terms);
-    PrefetchQueue queue(queues_.part(job.worker));
+    if (is_local_) queue = PrefetchQueue(queues_.part(job.worker));
     const float* weights = is_local_ ? pack_local_weights(job, k_block, queue)
                                      : shared_weights(job.phase, job.block, terms);
     if (is_local_) queue.spread_over(layout_.register_tiles(block, rows.size()));
@@ -134,29 +126,46 @@ class Forward {
     for (Index index = 0, panels = layout_.panels(block); index < panels; ++index) {
       const Panel panel = layout_.panel(block, index);
       const Index vectors = panel.columns.size();
-      // Whole register tiles, so that the last one stays inside the padded rows.
-      const Index first_row = rows.first / register_rows(vectors) * register_rows(vectors);
       const Gemm gemm{packed_inputs_.part(job.worker) + panel.input_channel,
-                      input_rows_.part(job.worker) + first_row,
-                      rows.end - first_row,
+                      input_rows_.part(job.worker) + rows.first,
+                      rows.size(),
                       job.phase.offsets.data() + terms.first,
                       terms.size(),
                       weights + panel.columns.first * terms.size() * kLanes,
-                      is_local_ ? &queue : nullptr};
+                      &queue};
       float* sums = partial_sums_.part(job.worker) + panel.columns.first * most_rows_ * kLanes;
       if (is_last) {
-        multiply_and_store(layout_.lanes, gemm, vectors,
-                           {arrays_.output.from_channel(panel.output_channel),
-                            block.outputs.end - panel.output_channel, output_rows_.part(job.worker),
-                            is_first ? nullptr : sums});
+        multiply_and_store(gemm, panel, sums, !is_first, output_rows_.part(job.worker));
       } else {
-        layout_.multiply_into(gemm, panel, sums + first_row * vectors * kLanes, !is_first);
+        layout_.multiply_into(gemm, panel, sums + rows.first * vectors * kLanes, !is_first);
       }
     }
   }
 
+  void multiply_and_store(Gemm gemm, const Panel& panel, float* sums, bool add,
+                          const Index* outputs) const {
+    const Index vectors = panel.columns.size(), pitch = vectors * kLanes;
+    const VoxelWriter& output = arrays_.output;
+    for (Index left = gemm.row_count; left > 0; left -= kStoredRows) {
+      gemm.row_count = std::min(left, kStoredRows);
+      for (Index row = 0; output.reads() && row < gemm.row_count; ++row) {
+        for (Index at = panel.outputs.first; at < panel.outputs.end; at += kLineFloats) {
+          __builtin_prefetch(output.address(outputs[row] + at));
+        }
+      }
+      layout_.multiply_into(gemm, panel, sums, add);
+      for (Index row = 0; layout_.lanes == Lanes::kInputs && row < gemm.row_count; ++row) {
+        float* own = sums + row * pitch;
+        for (Index v = 0; v < vectors; ++v) own[v] = sum_lanes(load(own + v * kLanes));
+      }
+      output.write(outputs, gemm.row_count, panel.outputs, sums, pitch);
+      gemm.rows += kStoredRows, outputs += kStoredRows;
+      if (add) sums += kStoredRows * pitch;
+    }
+  }
+
   const Plan& plan_;
-  const Arrays arrays_;
+  const Arrays& arrays_;
   const Workers& workers_;
   const ChannelLayout& layout_ = plan_.layout;
   const bool is_local_ = plan_.packing == WeightPacking::kLocal;

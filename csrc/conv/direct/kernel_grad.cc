@@ -1,8 +1,7 @@
 // Runs the kernel gradient by the direct method. The GEMM's rows are terms, and its steps are
 // voxels. The output's gradient is packed in place of the weights.
 //
-//   task: slice, channel block  keeps its sums in the second-level cache, and stores them at the
-//   end
+//   task: slice, channel block  keeps its sums in the second-level cache until its end
 //     box                       packs the box's inputs
 //       K block of voxels
 //         panel                 packs the output's gradient, into the first-level cache
@@ -39,13 +38,16 @@ class KernelGradient {
       // While this box is multiplied, fetch the next one, or else where the sums will go.
       PrefetchQueue queue(queues_.part(worker));
       if (index + 1 < boxes.end) {
-        enqueue_box(input_, plan_.boxes.box(index + 1, input_.phase), block, arrays_, queue);
-      } else {
+        const Box next = plan_.boxes.box(index + 1, input_.phase);
+        enqueue_inputs(input_, arrays_.input, next, block.inputs, queue);
+        enqueue_output_gradient(input_.phase, arrays_.output_gradient, next, block.outputs, queue);
+      } else if (gradient_.share(slice).reads()) {
         enqueue_weights(weights, gradient_.share(slice), queue);
       }
       multiply_box(box, block, terms, index == boxes.first, queue, worker);
     }
     unpack_weights(weights, sums_.part(worker), panel_rows_, gradient_.share(slice));
+    finish_streaming();
   }
 
   void multiply_box(const Box& box, const ChannelBlock& block, Index terms, bool is_first,
@@ -60,8 +62,9 @@ class KernelGradient {
       for (Index index = 0, panels = layout_.panels(block); index < panels; ++index) {
         const Panel panel = layout_.panel(block, index);
         float* packed = packed_gradient_.part(worker);
-        pack_output_gradient(layout_, block, panel, arrays_.output_gradient, outputs + steps.first,
-                             steps.size(), packed);
+        pack_output_gradient(layout_, panel.outputs, arrays_.output_gradient,
+                             {outputs, box[3].size(), input_.phase.axes[3].output_pitch}, steps,
+                             packed);
         const Gemm gemm{packed_inputs_.part(worker) + panel.input_channel,
                         term_rows_.part(worker),
                         terms,
@@ -76,7 +79,7 @@ class KernelGradient {
   }
 
   const GradientPlan& plan_;
-  const GradientArrays arrays_;
+  const GradientArrays& arrays_;
   const Workers& workers_;
   const ChannelLayout& layout_ = plan_.layout;
   const InputLayout& input_ = plan_.input;
@@ -84,7 +87,7 @@ class KernelGradient {
   const Index panel_rows_ = input_.phase.taps() * layout_.most_terms_per_tap + kRowSlack;
   const Index most_voxels_ = volume(plan_.boxes.extents());
 
-  const SlicedGradient gradient_{arrays_.weight_gradient, input_.phase, plan_.slices};
+  const SlicedGradient gradient_{arrays_.weight_gradient, plan_.slices};
   // One part for each worker.
   const Scratch<> packed_inputs_{input_.size() + kLanes, threads_};
   const Scratch<> packed_gradient_{GradientPlan::kBlockVoxels * kMostPanelVectors * kLanes,

@@ -3,36 +3,41 @@
 namespace layerkit::conv::direct {
 namespace {
 
-// Whole vectors: like every store of pack_axis, it may run into a later voxel, which is written
-// later. The padding of a line is too short to repay a call of memset.
-LAYERKIT_INLINE void zero_vectors(float* to, Index count) {
-  for (float* const end = to + count; to < end;) store(advance(to, kLanes), Vec{});
+// Like every store here, those of a voxel may run into a later one, which is written later.
+void pack_line(const InputLayout& layout, const VoxelReader& input, Index offset, Index origin,
+               Range channels, float* packed) {
+  const Axis& axis = layout.phase.axes[3];
+  const PackedAxis& places = layout.axes[3];
+  // A sparse axis has a run of places for each tap.
+  const Index length = places.is_dense ? places.length : places.outputs;
+  const Index step = places.is_dense ? 1 : axis.stride, pitch = layout.pitches[3];
+  for (Index place = 0; place < places.length; place += length, origin += axis.dilation) {
+    const Range real = inside(origin, step, length, axis.input_size);
+    float* run = packed + place * pitch;
+    zero_vectors(run, real.first * pitch);
+    if (real.size() > 0) {
+      const Index first = offset + (origin + real.first * step) * axis.input_pitch;
+      input.read({first, 1, 0, real.size(), step * axis.input_pitch}, channels,
+                 {run + real.first * pitch, 0, pitch});
+    }
+    zero_vectors(run + real.end * pitch, (length - real.end) * pitch);
+  }
 }
 
 template <size_t kAxis>
-void pack_axis(const InputLayout& layout, const VoxelReader input, const Box& box, Index channels,
-               float* packed) {
+void pack_axis(const InputLayout& layout, const VoxelReader& input, Index offset, const Box& box,
+               Range channels, float* packed) {
   const Axis& axis = layout.phase.axes[kAxis];
-  const PackedAxis places = layout.axes[kAxis];
   const Index pitch = layout.pitches[kAxis], origin = axis.origin + box[kAxis].first * axis.stride;
-  // A line of whole voxels is one copy.
-  if (kAxis + 1 == kAxes && places.is_dense && pitch == channels && pitch == axis.input_pitch) {
-    const Range real = inside(origin, 1, places.length, axis.input_size);
-    const Index first = real.first * pitch, end = real.end * pitch;
-    zero_vectors(packed, first);
-    if (end > first) input.copy_voxels(origin * pitch + first, end - first, packed + first);
-    zero_vectors(packed + end, places.length * pitch - end);
-    return;
-  }
-  for (Index place = 0; place < places.length; ++place, packed += pitch) {
-    const Index at = origin + places.input(place);
-    if (at < 0 || at >= axis.input_size) {
-      std::fill_n(packed, pitch, 0.0f);
-    } else if constexpr (kAxis + 1 < kAxes) {
-      pack_axis<kAxis + 1>(layout, input.from_voxel(at * axis.input_pitch), box, channels, packed);
-    } else {
-      for (Index channel = 0; channel < channels; channel += kLanes) {
-        store(packed + channel, input.load(at * axis.input_pitch, channel, channels - channel));
+  if constexpr (kAxis + 1 == kAxes) {
+    pack_line(layout, input, offset, origin, channels, packed);
+  } else {
+    for (Index place = 0; place < layout.axes[kAxis].length; ++place, packed += pitch) {
+      const Index at = origin + layout.axes[kAxis].input(place);
+      if (at < 0 || at >= axis.input_size) {
+        std::fill_n(packed, pitch, 0.0f);
+      } else {
+        pack_axis<kAxis + 1>(layout, input, offset + at * axis.input_pitch, box, channels, packed);
       }
     }
   }
@@ -50,53 +55,45 @@ void for_each_tap(const WeightBlock& block, const Body& body) {
   }
 }
 
-// Calls body(offset in the panels, WeightLanes) for each column of each term, in the order of the
-// weights in memory.
+// Calls body(WeightMatrix, its offset in the panels, the pitch of its rows there) for all weights.
 template <typename Body>
-void for_each_vector(const WeightBlock& block, Index panel_rows, const Body& body) {
+void for_each_matrix(const WeightBlock& block, Index panel_rows, const Body& body) {
   const ChannelLayout& layout = block.layout;
-  const Channels& channels = layout.channels;
-  const bool across_inputs = layout.lanes == Lanes::kInputs;
-  const Index term_pitch = layout.inputs_per_term() * channels.input_pitch;
-  const Index column_pitch = layout.outputs_per_column() * channels.output_pitch;
-  const Index lane_pitch = across_inputs ? channels.input_pitch : channels.output_pitch;
-  // Where each column starts in the panels, and the distance between its rows.
-  Index firsts[ChannelLayout::kBlockOutputs], pitches[ChannelLayout::kBlockOutputs];
-  for (Index index = 0; index < layout.panels(block.channels); ++index) {
-    const Range own = layout.panel(block.channels, index).columns;
-    for (Index column = own.first; column < own.end; ++column) {
-      firsts[column] = (own.first * panel_rows + column - own.first) * kLanes;
-      pitches[column] = own.size() * kLanes;
-    }
-  }
-  const Index columns = layout.columns(block.channels);
+  const Index input_pitch = layout.channels.input_pitch,
+              output_pitch = layout.channels.output_pitch;
   const Index inputs = block.channels.inputs.size(), outputs = block.channels.outputs.size();
   for_each_tap(block, [&](Index weights, Range own, Index row) {
-    const auto visit = [&](Index term, Index column) LAYERKIT_INLINE_LAMBDA {
-      body(firsts[column] + (row + term - own.first) * pitches[column],
-           WeightLanes{weights + term * term_pitch + column * column_pitch, lane_pitch,
-                       across_inputs ? inputs - term * kLanes : outputs - column * kLanes});
-    };
-    if (channels.output_pitch == 1) {
-      for (Index term = own.first; term < own.end; ++term) {
-        for (Index column = 0; column < columns; ++column) visit(term, column);
+    for (Index index = 0; index < layout.panels(block.channels); ++index) {
+      const Range columns = layout.panel(block.channels, index).columns;
+      const Index width = columns.size() * kLanes;
+      const Index output = columns.first * layout.outputs_per_column();
+      const Index first = weights + output * output_pitch;
+      const Index at = columns.first * panel_rows * kLanes + row * width;
+      if (layout.lanes != Lanes::kInputs) {
+        body({first + own.first * input_pitch, own.size(), input_pitch,
+              std::min(width, outputs - output), output_pitch},
+             at, width);
+        continue;
       }
-    } else {
-      for (Index column = 0; column < columns; ++column) {
-        for (Index term = own.first; term < own.end; ++term) visit(term, column);
+      for (Index term = own.first; term < own.end; ++term) {
+        body({first + term * kLanes * input_pitch, columns.size(), output_pitch,
+              std::min(kLanes, inputs - term * kLanes), input_pitch},
+             at + (term - own.first) * width, kLanes);
       }
     }
   });
 }
 
-void enqueue_voxels(VoxelReader volume, const Phase& phase, Index Axis::* pitch, const Box& box,
-                    Range channels, PrefetchQueue& queue) {
+template <typename Volume>
+void enqueue_voxels(const Volume& volume, Index offset, const Phase& phase, Index Axis::* pitch,
+                    const Box& box, Range channels, PrefetchQueue& queue) {
   const auto at = [&](size_t axis, Index index) { return index * (phase.axes[axis].*pitch); };
   if (box[3].size() <= 0) return;
   for (Index n = box[0].first; n < box[0].end; ++n) {
     for (Index d = box[1].first; d < box[1].end; ++d) {
       for (Index h = box[2].first; h < box[2].end; ++h) {
-        const Index first = at(0, n) + at(1, d) + at(2, h) + at(3, box[3].first) + channels.first;
+        const Index first =
+            offset + at(0, n) + at(1, d) + at(2, h) + at(3, box[3].first) + channels.first;
         queue.add_matrix(volume, first, box[3].size(), at(3, 1), channels.size(), 1);
       }
     }
@@ -105,57 +102,62 @@ void enqueue_voxels(VoxelReader volume, const Phase& phase, Index Axis::* pitch,
 
 }  // namespace
 
-void pack_inputs(const InputLayout& layout, VoxelReader input, const Box& box, Range channels,
-                 float* packed) {
-  pack_axis<0>(layout, input.from_channel(channels.first), box, channels.size(), packed);
+void pack_inputs(const InputLayout& layout, const VoxelReader& input, const Box& box,
+                 Range channels, float* packed) {
+  pack_axis<0>(layout, input, 0, box, channels, packed);
 }
 
-void pack_output_gradient(const ChannelLayout& layout, const ChannelBlock& block,
-                          const Panel& panel, VoxelReader gradient, const Index* voxels,
-                          Index count, float* packed) {
-  const VoxelReader own = gradient.from_channel(panel.output_channel);
-  const Index columns = panel.columns.size(), channels = block.outputs.end - panel.output_channel;
-  const bool broadcasts = layout.lanes == Lanes::kInputs;
-  for (Index index = 0; index < count; ++index) {
-    const Index voxel = voxels[index];
-    for (Index column = 0; column < columns; ++column, packed += kLanes) {
-      store(packed, broadcasts ? own.broadcast(voxel, column)
-                               : own.load(voxel, column * kLanes, channels - column * kLanes));
+void pack_output_gradient(const ChannelLayout& layout, Range channels, const VoxelReader& gradient,
+                          const VoxelList& voxels, Range steps, float* packed) {
+  const Index columns = ceil_div(channels.size(), layout.outputs_per_column());
+  const Index pitch = columns * kLanes;
+  for (Index step = steps.first; step < steps.end;) {
+    const Index count = std::min(voxels.line - step % voxels.line, steps.end - step);
+    gradient.read({voxels.offsets[step], 1, 0, count, voxels.pitch}, channels,
+                  {packed + (step - steps.first) * pitch, 0, pitch});
+    step += count;
+  }
+  if (layout.lanes != Lanes::kInputs) return;
+  for (Index left = steps.size(); left > 0; --left, packed += pitch) {
+    for (Index column = columns; column-- > 0;) {
+      store(packed + column * kLanes, splat(packed[column]));
     }
   }
 }
 
-void pack_weights(const WeightBlock& block, WeightReader weights, float* packed) {
-  for_each_vector(block, block.terms.size(),
-                  [=](Index at, WeightLanes lanes)
-                      LAYERKIT_INLINE_LAMBDA { store(packed + at, weights.load(lanes)); });
-}
-
-void unpack_weights(const WeightBlock& block, const float* sums, Index panel_rows,
-                    WeightWriter weights) {
-  for_each_vector(block, panel_rows, [=](Index at, WeightLanes lanes) LAYERKIT_INLINE_LAMBDA {
-    weights.store(lanes, load(sums + at));
+void pack_weights(const WeightBlock& block, const WeightReader& weights, float* packed) {
+  for_each_matrix(block, block.terms.size(), [&](WeightMatrix matrix, Index at, Index pitch) {
+    weights.read(matrix, packed + at, pitch);
   });
 }
 
-void enqueue_box(const InputLayout& layout, const Box& box, const ChannelBlock& block,
-                 const GradientArrays& arrays, PrefetchQueue& queue) {
-  const Phase& phase = layout.phase;
+void unpack_weights(const WeightBlock& block, const float* sums, Index panel_rows,
+                    const WeightWriter& weights) {
+  for_each_matrix(block, panel_rows, [&](WeightMatrix matrix, Index at, Index pitch) {
+    weights.write(matrix, sums + at, pitch);
+  });
+}
+
+void enqueue_inputs(const InputLayout& layout, const VoxelReader& input, const Box& box,
+                    Range channels, PrefetchQueue& queue) {
   Box reads;
   for (size_t axis = 0; axis < kAxes; ++axis) {
-    const Axis& along = phase.axes[axis];
+    const Axis& along = layout.phase.axes[axis];
     const Index first = along.origin + box[axis].first * along.stride;
     // Along a sparse axis, most of what would be fetched is not read.
     const Index count = layout.axes[axis].is_dense ? layout.axes[axis].length : 0;
     reads[axis] = {std::max<Index>(first, 0), std::min(first + count, along.input_size)};
   }
-  enqueue_voxels(arrays.input, phase, &Axis::input_pitch, reads, block.inputs, queue);
-  enqueue_voxels(arrays.output_gradient.from_voxel(phase.output_offset), phase, &Axis::output_pitch,
-                 box, block.outputs, queue);
+  enqueue_voxels(input, 0, layout.phase, &Axis::input_pitch, reads, channels, queue);
+}
+
+void enqueue_output_gradient(const Phase& phase, const VoxelReader& gradient, const Box& box,
+                             Range channels, PrefetchQueue& queue) {
+  enqueue_voxels(gradient, phase.output_offset, phase, &Axis::output_pitch, box, channels, queue);
 }
 
 template <typename Weights>
-void enqueue_weights(const WeightBlock& block, Weights weights, PrefetchQueue& queue) {
+void enqueue_weights(const WeightBlock& block, const Weights& weights, PrefetchQueue& queue) {
   const Channels& channels = block.layout.channels;
   const Index per_term = block.layout.inputs_per_term();
   for_each_tap(block, [&](Index offset, Range own, Index) {
@@ -165,7 +167,7 @@ void enqueue_weights(const WeightBlock& block, Weights weights, PrefetchQueue& q
   });
 }
 
-template void enqueue_weights(const WeightBlock&, WeightReader, PrefetchQueue&);
-template void enqueue_weights(const WeightBlock&, WeightWriter, PrefetchQueue&);
+template void enqueue_weights(const WeightBlock&, const WeightReader&, PrefetchQueue&);
+template void enqueue_weights(const WeightBlock&, const WeightWriter&, PrefetchQueue&);
 
 }  // namespace layerkit::conv::direct

@@ -5,10 +5,12 @@ namespace {
 
 // The most outputs in a box. Their sums stay in the second-level cache.
 constexpr Index kBoxOutputs = 1024, kGradientBoxOutputs = 512;
+// The most output channels in a block: whole panels.
+constexpr Index kBlockOutputs = 128;
 // So many tasks for each thread even out their loads.
 constexpr Index kTasksPerThread = 4;
 // Weights that serve no more boxes than this are packed locally.
-constexpr Index kFewBoxes = 3;
+constexpr Index kFewBoxes = 8;
 // Enough terms in a kernel gradient's channel block to repay packing the output's gradient.
 constexpr Index kGradientBlockTerms = 384;
 
@@ -22,6 +24,13 @@ double cost_per_output(const Channels& channels, Index taps, Lanes lanes) {
   }
   const Index vectors = ceil_div(channels.outputs, kLanes);
   return channels.groups * taps * channels.inputs * (vectors == 1 ? kLoadBound : vectors);
+}
+
+bool read_alike(const Phase& first, const Phase& second) {
+  return std::equal(first.axes.begin(), first.axes.end(), second.axes.begin(),
+                    [](const Axis& a, const Axis& b) {
+                      return a.taps == b.taps && a.origin == b.origin && a.dilation == b.dilation;
+                    });
 }
 
 }  // namespace
@@ -45,7 +54,7 @@ double cost(const Channels& channels, const Phase& phase, Lanes lanes) {
 
 Plan::Plan(const Channels& channels, const std::vector<Phase>& given_phases, Lanes lanes,
            Index threads, std::optional<WeightPacking> forced_packing)
-    : layout(channels, lanes, channels.inputs),
+    : layout(channels, lanes, channels.inputs, kBlockOutputs),
       boxes(given_phases, layout.voxel_pitch, kBoxOutputs,
             ceil_div(kTasksPerThread * threads, layout.blocks.size())),
       packing(forced_packing.value_or(boxes.count() <= kFewBoxes ? WeightPacking::kLocal
@@ -56,14 +65,27 @@ Plan::Plan(const Channels& channels, const std::vector<Phase>& given_phases, Lan
     packed_input_size = std::max(packed_input_size, input.size());
     std::vector<Index> offsets(phase.taps() * layout.most_terms_per_tap);
     const Index terms = layout.list_terms(input, layout.blocks[0], offsets.data());
-    const Index k_blocks = std::max<Index>(ceil_div(terms, PhaseTerms::kBlockTerms), 1);
-    phases.push_back({std::move(input), std::move(offsets), all_terms, k_blocks});
+    const Index blocks = std::max<Index>(ceil_div(terms, PhaseTerms::kBlockTerms), 1);
+    const bool repeats = !phases.empty() && read_alike(phases.back().input.phase, phase);
+    phases.push_back({std::move(input), std::move(offsets), all_terms, blocks, repeats});
     all_terms += terms;
+    k_blocks += blocks;
   }
+  // Channel blocks share their packed inputs, unless the boxes alone make too few tasks.
+  const Index sets = layout.lanes == Lanes::kGroups ? layout.blocks.size() : channels.groups;
+  const Index per_set = layout.blocks.size() / sets;
+  const Index shares = std::min(ceil_div(kTasksPerThread * threads, boxes.count() * sets), per_set);
+  for (Index index = 0; index < sets * shares; ++index) {
+    const Range share = part_of(per_set, shares, index % shares);
+    const Index first = index / shares * per_set;
+    block_ranges.push_back({first + share.first, first + share.end});
+  }
+  box_ranges = guided_ranges(boxes.count(), threads);
 }
 
 GradientPlan::GradientPlan(const Channels& channels, const Phase& phase, Lanes lanes)
-    : layout(channels, lanes, round_up(ceil_div(kGradientBlockTerms, phase.taps()), kLineFloats)),
+    : layout(channels, lanes, round_up(ceil_div(kGradientBlockTerms, phase.taps()), kLineFloats),
+             kBlockOutputs),
       boxes({phase}, layout.voxel_pitch, kGradientBoxOutputs, 1),
       input(phase, boxes.extents(), layout.voxel_pitch),
       slices(count_slices(layout.blocks.size(),

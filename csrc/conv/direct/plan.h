@@ -27,20 +27,30 @@ struct PhaseTerms {
   Index first;
   // At least one: a phase without taps still writes the bias.
   Index k_blocks;
+  // Whether the phase before it packs the same inputs, as where the window equals the stride.
+  bool has_inputs_of_last;
 };
 
-// A task is one box and one channel block, in all phases.
+// A task is a range of boxes and a range of channel blocks with the same inputs, in all phases.
 struct Plan {
   Plan(const Channels& channels, const std::vector<Phase>& phases, Lanes lanes, Index threads,
        std::optional<WeightPacking> forced_packing);
 
-  Index tasks() const { return boxes.count() * layout.blocks.size(); }
+  struct Task {
+    Range boxes, blocks;
+  };
+  Index tasks() const { return box_ranges.size() * block_ranges.size(); }
+  Task task(Index index) const {
+    return {box_ranges[index / block_ranges.size()], block_ranges[index % block_ranges.size()]};
+  }
 
   ChannelLayout layout;
   Boxes boxes;
   WeightPacking packing;
   std::vector<PhaseTerms> phases;
-  Index all_terms = 0;
+  std::vector<Range> box_ranges, block_ranges;
+  // Of all phases.
+  Index all_terms = 0, k_blocks = 0;
   // In floats, for the phase that needs most.
   Index packed_input_size = 0;
 };

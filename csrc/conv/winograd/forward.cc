@@ -1,16 +1,21 @@
 // Runs Winograd's method. The GEMMs' rows are tiles, and their steps are terms.
 //
 //   task: range of tile blocks, range of panels
-//     tile block  transforms its inputs, which stay in the second-level cache
-//       panel     transforms its weights, unless they are shared
-//         point   one GEMM; the weights stream past in the order in which they are packed
+//     tile block  transforms its inputs, unless they are shared
+//       panel
+//         K block transforms its weights, unless they are shared: then there is one K block
+//           point one GEMM; the weights stream past in the order in which they are packed
 //         tile    transforms the sums back, and stores the outputs
+
 #include "conv/gemm.h"
 #include "conv/winograd/pack.h"
 #include "conv/winograd/prefetch.h"
 
 namespace layerkit::conv::winograd {
 namespace {
+
+// Shared inputs are transformed by tasks of so many channels.
+constexpr Index kTaskChannels = 64;
 
 // Rows of a tile block, and the taps of the untiled axis at which they read more than padding.
 struct Submatrix {
@@ -46,35 +51,45 @@ class Forward {
   void run() const {
     const Index taps = tiling_.untiled.taps;
     workers_.parallel_for(is_local_ ? 0 : plan_.panels.size() * taps, [&](Index task, Index) {
-      pack_tap(task / taps, task % taps, packed_weights_.part(task / taps));
+      const WeightBlock block = weight_block(task / taps, part_of(terms_, taps, task % taps));
+      const Index first = block.terms.first * block.panel.output_vectors() * kLanes;
+      pack_weights(block, arrays_.weights, packed_weights_.part(task / taps) + first,
+                   weight_pitch_);
     });
+    if (plan_.shares_inputs) pack_all_inputs();
     workers_.parallel_for(plan_.tasks(), [&](Index index, Index worker) {
       const Plan::Task task = plan_.task(index);
       for (Index block = task.tile_blocks.first; block < task.tile_blocks.end; ++block) {
         run_tile_block(task, block, worker);
       }
+      arrays_.output.finish();
     });
   }
 
  private:
-  void pack_tap(Index panel, Index tap, float* packed) const {
-    pack_weights({tiling_, plan_.channels, plan_.panels[panel], tap}, arrays_.weights, packed,
-                 weight_pitch_);
+  // Each part is a tile block of a group.
+  void pack_all_inputs() const {
+    const Index inputs = plan_.channels.inputs, groups = plan_.channels.groups;
+    const Index cuts = ceil_div(inputs, kTaskChannels);
+    workers_.parallel_for(input_parts_ * cuts, [&](Index task, Index) {
+      const Index part = task / cuts, first = part % groups * inputs;
+      const Index own = first + task % cuts * kTaskChannels;
+      inputs_.pack(arrays_.input, tiling_.block(part / groups), {first, first + inputs},
+                   {own, std::min(own + kTaskChannels, first + inputs)}, part);
+    });
   }
 
-  // Packs them first, unless they are shared.
-  const float* panel_weights(Index panel, Index worker) const {
-    if (!is_local_) return packed_weights_.part(panel);
-    for (Index tap = 0; tap < tiling_.untiled.taps; ++tap) {
-      pack_tap(panel, tap, packed_weights_.part(worker));
-    }
-    return packed_weights_.part(worker);
+  WeightBlock weight_block(Index panel, Range terms) const {
+    return {tiling_, plan_.channels, plan_.panels[panel], terms};
   }
 
   void run_tile_block(const Plan::Task& task, Index index, Index worker) const {
     const TileBlock block = tiling_.block(index);
     const Range input_channels = plan_.panels[task.panels.first].inputs;
-    inputs_.pack(arrays_.input, block, input_channels, worker);
+    const Index group = input_channels.first / plan_.channels.inputs;
+    const Index part = plan_.shares_inputs ? index * plan_.channels.groups + group : worker;
+    if (!plan_.shares_inputs)
+      inputs_.pack(arrays_.input, block, input_channels, input_channels, part);
     inputs_.list_tiles(block, tile_rows_.part(worker));
     pad_rows(tile_rows_.part(worker), block.rows());
     tiling_.list_output_tiles(block, output_tiles_.part(worker));
@@ -83,53 +98,73 @@ class Forward {
     for (Index number = task.panels.first; number < task.panels.end; ++number) {
       const ChannelBlock& panel = plan_.panels[number];
       const Index vectors = panel.output_vectors();
-      const float* weights = panel_weights(number, worker);
-      // During the GEMMs, fetch where this panel's outputs go, and part of the next block's inputs.
-      PrefetchQueue queue = prefetcher_.empty_queue(worker);
-      prefetcher_.enqueue_outputs(arrays_.output, block, panel.outputs, queue, worker);
-      if (index + 1 < task.tile_blocks.end) {
-        prefetcher_.enqueue_inputs(arrays_.input, tiling_.block(index + 1), input_channels,
-                                   number - task.panels.first, task.panels.size(), queue, worker);
+      for (Index k_block = 0; k_block < plan_.k_blocks; ++k_block) {
+        const Range terms = plan_.k_block(k_block);
+        float* weights = packed_weights_.part(is_local_ ? worker : number);
+        if (is_local_) {
+          pack_weights(weight_block(number, terms), arrays_.weights, weights, weight_pitch_);
+        }
+        PrefetchQueue queue = enqueue_next(task, index, number, k_block, worker);
+        queue.spread_over(scheme_.size() * ceil_div(block.rows(), register_rows(vectors)));
+        multiply_points(weights, terms, vectors, submatrices, queue, part, worker);
       }
-      queue.spread_over(scheme_.size() * ceil_div(block.rows(), register_rows(vectors)));
-      multiply_points(weights, vectors, submatrices, queue, worker);
-      store_outputs(panel, block.rows(), worker);
+      for (Index row = 0; row < block.rows(); ++row) {
+        unpack_output(scheme_, sums_.part(worker) + row * vectors * kLanes, sum_pitch_,
+                      arrays_.output, output_tiles_.part(worker)[row], panel.outputs);
+      }
     }
   }
 
-  void multiply_points(const float* weights, Index vectors, Index submatrices, PrefetchQueue& queue,
-                       Index worker) const {
+  // What to fetch during a K block's GEMMs: the next local weights, and in the last one also where
+  // this panel's outputs go, and its part of the next tile block's inputs.
+  PrefetchQueue enqueue_next(const Plan::Task& task, Index block, Index panel, Index k_block,
+                             Index worker) const {
+    PrefetchQueue queue = prefetcher_.empty_queue(worker);
+    const bool is_last = k_block + 1 == plan_.k_blocks;
+    if (is_local_ && panel + is_last < task.panels.end) {
+      enqueue_weights(weight_block(panel + is_last, plan_.k_block(is_last ? 0 : k_block + 1)),
+                      arrays_.weights, queue);
+    }
+    if (!is_last) return queue;
+    if (arrays_.output.reads()) {
+      prefetcher_.enqueue_outputs(arrays_.output, tiling_.block(block), plan_.panels[panel].outputs,
+                                  queue, worker);
+    }
+    if (!plan_.shares_inputs && block + 1 < task.tile_blocks.end) {
+      prefetcher_.enqueue_inputs(arrays_.input, tiling_.block(block + 1),
+                                 plan_.panels[panel].inputs, panel - task.panels.first,
+                                 task.panels.size(), queue, worker);
+    }
+    return queue;
+  }
+
+  void multiply_points(const float* weights, Range terms, Index vectors, Index submatrices,
+                       PrefetchQueue& queue, Index part, Index worker) const {
     const Index width = vectors * kLanes, terms_per_tap = terms_ / tiling_.untiled.taps;
     const Pairs pairs = plan_.channels.inputs % 2 == 0 ? Pairs::kOfSteps : Pairs::kNone;
     for (Index point = 0; point < scheme_.size(); ++point) {
       for (Index index = 0; index < submatrices; ++index) {
         const auto [rows, taps] = submatrices_.part(worker)[index];
-        const Index first_term = taps.first * terms_per_tap;
-        const Gemm gemm{inputs_.at_point(point, worker),
+        const Index first = std::clamp(taps.first * terms_per_tap, terms.first, terms.end);
+        const Index end = std::clamp(taps.end * terms_per_tap, first, terms.end);
+        // The first K block must write every row.
+        if (first == end && terms.first > 0) continue;
+        const Gemm gemm{inputs_.at_point(point, part),
                         tile_rows_.part(worker) + rows.first,
                         rows.size(),
-                        term_steps_.part() + first_term,
-                        taps.size() * terms_per_tap,
-                        weights + point * weight_pitch_ + first_term * width,
+                        term_steps_.part() + first,
+                        end - first,
+                        weights + point * weight_pitch_ + (first - terms.first) * width,
                         &queue,
                         pairs};
         multiply_into(gemm, vectors, sums_.part(worker) + point * sum_pitch_ + rows.first * width,
-                      false);
+                      terms.first > 0);
       }
     }
   }
 
-  void store_outputs(const ChannelBlock& panel, Index rows, Index worker) const {
-    const VoxelWriter output = arrays_.output.from_channel(panel.outputs.first);
-    const Index width = panel.output_vectors() * kLanes;
-    for (Index row = 0; row < rows; ++row) {
-      scheme_.to_output(sums_.part(worker) + row * width, sum_pitch_, output,
-                        output_tiles_.part(worker)[row], panel.outputs.size());
-    }
-  }
-
   const Plan& plan_;
-  const Arrays arrays_;
+  const Arrays& arrays_;
   const Workers& workers_;
   const Tiling& tiling_ = plan_.tiling;
   const Scheme& scheme_ = *tiling_.scheme;
@@ -138,15 +173,18 @@ class Forward {
   const Index terms_ = tiling_.terms(plan_.channels.inputs);
   const Index most_rows_ = tiling_.most_rows() + kRowSlack;
   // From point to point.
-  const Index weight_pitch_ = spread(terms_ * plan_.widest_panel);
+  const Index weight_pitch_ =
+      spread((ceil_div(terms_, plan_.k_blocks* kLanes) * kLanes) * plan_.widest_panel);
   const Index sum_pitch_ = spread(most_rows_ * plan_.widest_panel);
 
-  // Local: one panel for each worker. Shared: every panel.
+  // Local: one K block for each worker. Shared: every panel.
   const Scratch<> packed_weights_{scheme_.size() * weight_pitch_,
                                   is_local_ ? threads_ : Index(plan_.panels.size())};
   const Scratch<Index> term_steps_{terms_};
+  const Index input_parts_ =
+      plan_.shares_inputs ? tiling_.blocks() * plan_.channels.groups : threads_;
+  const PackedInputs inputs_{tiling_, plan_.input, input_parts_};
   // One part for each worker.
-  const PackedInputs inputs_{tiling_, plan_.input, threads_};
   const Scratch<> sums_{scheme_.size() * sum_pitch_, threads_};
   const Scratch<Index> tile_rows_{most_rows_, threads_};
   const Scratch<VoxelTile> output_tiles_{most_rows_, threads_};

@@ -5,7 +5,7 @@
 //     tile block                transforms its inputs
 //       panel                   transforms the output's gradient
 //         point                 one GEMM, which adds to the sums
-//         tap                   after the last tile block, transforms the sums back and stores them
+//         term                  after the last tile block, transforms the sums back and stores them
 #include "conv/gemm.h"
 #include "conv/slices.h"
 #include "conv/winograd/pack.h"
@@ -31,6 +31,7 @@ class KernelGradient {
       for (Index block = task.tile_blocks.first; block < task.tile_blocks.end; ++block) {
         run_tile_block(task, block);
       }
+      finish_streaming();
     });
     gradient_.add_up(workers_);
   }
@@ -47,7 +48,7 @@ class KernelGradient {
     const TileBlock block = tiling_.block(index);
     const Index worker = task.worker, terms = tiling_.terms(task.inputs.size());
     const Pairs pairs = task.inputs.size() % 2 == 0 ? Pairs::kOfRows : Pairs::kNone;
-    inputs_.pack(arrays_.input, block, task.inputs, worker);
+    inputs_.pack(arrays_.input, block, task.inputs, task.inputs, worker);
     inputs_.list_tiles(block, tile_steps_.part(worker));
     tiling_.list_output_tiles(block, output_tiles_.part(worker));
 
@@ -55,9 +56,16 @@ class KernelGradient {
       const ChannelBlock& panel = task.panels[number];
       const Index vectors = panel.output_vectors();
       float* sums = sums_.part(worker) + number * panel_pitch_;
-      pack_output_gradient(panel, block.rows(), worker);
+      // As [point][tile][output channel].
+      for (Index tile = 0; tile < block.rows(); ++tile) {
+        pack_output_gradient(scheme_, arrays_.output_gradient, output_tiles_.part(worker)[tile],
+                             panel.outputs, packed_gradient_.part(worker) + tile * vectors * kLanes,
+                             gradient_pitch_);
+      }
       PrefetchQueue queue = enqueue_next(task, index, number);
-      queue.spread_over(scheme_.size() * ceil_div(terms, register_rows(vectors)));
+      // One vector of columns may take two register tiles of rows at once.
+      queue.spread_over(scheme_.size() *
+                        ceil_div(terms, register_rows(vectors) * (vectors == 1 ? 2 : 1)));
       for (Index point = 0; point < scheme_.size(); ++point) {
         const Gemm gemm{inputs_.at_point(point, worker),
                         term_rows_.part(worker),
@@ -71,23 +79,12 @@ class KernelGradient {
       }
       if (index + 1 < task.tile_blocks.end) continue;
       // This panel is complete, and still in the cache.
-      for (Index tap = 0; tap < tiling_.untiled.taps; ++tap) {
-        unpack_weights({tiling_, plan_.channels, panel, tap}, sums, sum_pitch_, task.share);
-      }
+      unpack_weights({tiling_, plan_.channels, panel, {0, terms}}, sums, sum_pitch_, task.share);
     }
   }
 
-  // As [point][tile][output channel].
-  void pack_output_gradient(const ChannelBlock& panel, Index tiles, Index worker) const {
-    const VoxelReader from = arrays_.output_gradient.from_channel(panel.outputs.first);
-    const Index width = panel.output_vectors() * kLanes;
-    for (Index tile = 0; tile < tiles; ++tile) {
-      scheme_.from_output(from, output_tiles_.part(worker)[tile], panel.outputs.size(),
-                          packed_gradient_.part(worker) + tile * width, gradient_pitch_);
-    }
-  }
-
-  // The output's gradient for the next panel, and this panel's part of the next block's inputs.
+  // The output's gradient for the next panel, and this panel's part of the next block's inputs, or
+  // else where its sums will go.
   PrefetchQueue enqueue_next(const Task& task, Index block, Index panel) const {
     const Index panels = task.panels.size(), next_panel = (panel + 1) % panels;
     const Index its_block = next_panel > 0 ? block : block + 1;
@@ -99,12 +96,15 @@ class KernelGradient {
     if (block + 1 < task.tile_blocks.end) {
       prefetcher_.enqueue_inputs(arrays_.input, tiling_.block(block + 1), task.inputs, panel,
                                  panels, queue, task.worker);
+    } else if (task.share.reads()) {
+      const Range terms{0, tiling_.terms(task.inputs.size())};
+      enqueue_weights({tiling_, plan_.channels, task.panels[panel], terms}, task.share, queue);
     }
     return queue;
   }
 
   const GradientPlan& plan_;
-  const GradientArrays arrays_;
+  const GradientArrays& arrays_;
   const Workers& workers_;
   const Tiling& tiling_ = plan_.tiling;
   const Scheme& scheme_ = *tiling_.scheme;
@@ -116,7 +116,7 @@ class KernelGradient {
   // From the sums of one panel to those of the next.
   const Index panel_pitch_ = scheme_.size() * sum_pitch_;
 
-  const SlicedGradient gradient_{arrays_.weight_gradient, tiling_.phase, plan_.slices};
+  const SlicedGradient gradient_{arrays_.weight_gradient, plan_.slices};
   // One part for each worker.
   const PackedInputs inputs_{tiling_, plan_.input, threads_};
   const Scratch<> sums_{plan_.most_panels * panel_pitch_, threads_};

@@ -1,58 +1,140 @@
 #include "conv/winograd/pack.h"
 
+#include "conv/gemm.h"
+
 namespace layerkit::conv::winograd {
 namespace {
 
-// Calls body(offset among the panel's weights at one point, TapTile) for each vector of each term.
-template <typename Body>
-void for_each_vector(const WeightBlock& block, const Body& body) {
-  constexpr Index kInputsAhead = 3;
-  const Channels channels = block.channels;
-  const ChannelBlock panel = block.panel;
-  const Index phases = block.tiling.input_phases(), width = panel.output_vectors() * kLanes;
-  Index at = block.tap * phases * panel.inputs.size() * width;
-  for (Index phase = 0; phase < phases; ++phase) {
-    TapTile tile = block.tiling.tap_tile(block.tap, phase);
-    const Index first = tile.lanes.offset + panel.weight_offset;
-    for (Index input = 0; input < panel.inputs.size(); ++input) {
-      for (Index output = 0; output < width; output += kLanes, at += kLanes) {
-        tile.lanes = {first + input * channels.input_pitch + output * channels.output_pitch,
-                      channels.output_pitch, panel.outputs.size() - output};
-        // Lanes that are gathered lie in cache lines of their own, and these are fetched in turn.
-        tile.ahead = channels.output_pitch == 1
-                         ? kInputsAhead * channels.input_pitch
-                         : input % kLanes * channels.output_pitch + kLineFloats;
-        body(at, tile);
-      }
+// A transform takes whole tiles of whole vectors of floats. All else goes through a copy of so many
+// floats, which stay in the first-level cache.
+constexpr Index kCopiedFloats = 4096;
+// Weights are copied a square's side at a time, since they may have to be transposed.
+constexpr Index kCopiedTerms = kLanes;
+
+struct TileCopy {
+  static_assert(kCopiedFloats >= kMostPoints * kMostPanelVectors * kLanes);
+  alignas(kCacheLineBytes) float data[kCopiedFloats];
+};
+
+// For each tap, a matrix of terms by the outputs of a panel.
+struct WeightCopy {
+  static constexpr Index kTapPitch = spread(kCopiedTerms * kMostPanelVectors * kLanes);
+  alignas(kCacheLineBytes) float data[kMostTaps * kTapPitch];
+};
+
+VoxelGrid existing_part(const VoxelTile& tile) {
+  return {tile.offset + tile.rows.first * tile.row_pitch + tile.columns.first * tile.column_pitch,
+          tile.rows.size(), tile.row_pitch, tile.columns.size(), tile.column_pitch};
+}
+
+// Tiles of `rows` by `columns` voxels, side by side and `step` columns apart. Their points are
+// `tile_pitch` apart.
+struct TileRow {
+  Index count, rows, columns, step, tile_pitch;
+  // All of them, as one wide tile.
+  VoxelTile voxels;
+
+  Index width() const { return (count - 1) * step + columns; }
+};
+
+// The tiles share one copy, so that a fused op is not repeated where they overlap.
+void pack_tiles(ToPoints transform, const TileRow& tiles, const VoxelReader& volume, Range channels,
+                float* points, Index pitch) {
+  const VoxelTile& voxels = tiles.voxels;
+  const auto transform_each = [&](const float* from, Index row_pitch, Index column_pitch,
+                                  Index vectors, float* to) {
+    for (Index tile = 0; tile < tiles.count; ++tile) {
+      transform(from + tile * tiles.step * column_pitch, row_pitch, column_pitch, vectors,
+                to + tile * tiles.tile_pitch, pitch);
     }
+  };
+  const bool is_whole = voxels.rows.size() == tiles.rows && voxels.columns.size() == tiles.width();
+  Index first = channels.first;
+  if (const float* floats = volume.in_place(); floats && is_whole && channels.size() >= kLanes) {
+    const Index vectors = channels.size() / kLanes;
+    transform_each(floats + voxels.offset + first, voxels.row_pitch, voxels.column_pitch, vectors,
+                   points);
+    first += vectors * kLanes;
   }
+  const Index most = kCopiedFloats / kLanes / (tiles.rows * tiles.width()) * kLanes;
+  for (TileCopy copy; first < channels.end; first += most) {
+    const Range own{first, std::min(first + most, channels.end)};
+    const Index width = round_up(own.size(), kLanes), row_pitch = tiles.width() * width;
+    for (Index row = 0; !is_whole && row < tiles.rows; ++row) {
+      const bool exists = voxels.rows.first <= row && row < voxels.rows.end;
+      const Range real = exists ? voxels.columns : Range{0, 0};
+      zero_vectors(copy.data + row * row_pitch, real.first * width);
+      zero_vectors(copy.data + row * row_pitch + real.end * width, row_pitch - real.end * width);
+    }
+    if (const VoxelGrid grid = existing_part(voxels); grid.rows > 0 && grid.columns > 0) {
+      float* corner = copy.data + voxels.rows.first * row_pitch + voxels.columns.first * width;
+      volume.read(grid, own, {corner, row_pitch, width});
+    }
+    transform_each(copy.data, row_pitch, width, width / kLanes, points + first - channels.first);
+  }
+}
+
+// Calls body(TapTile, WeightMatrix at its first tap, first term in the block) for runs of up to
+// `most` terms that differ in their input channel alone.
+template <typename Body>
+void for_each_run(const WeightBlock& block, Index most, const Body& body) {
+  const Index inputs = block.panel.inputs.size(), phases = block.tiling.input_phases();
+  const Channels& channels = block.channels;
+  for (Index term = block.terms.first; term < block.terms.end;) {
+    const Index input = term % inputs;
+    const Index count = std::min({most, inputs - input, block.terms.end - term});
+    const TapTile tile = block.tiling.tap_tile(term / inputs / phases, term / inputs % phases);
+    body(tile,
+         WeightMatrix{tile.offset + block.panel.weight_offset + input * channels.input_pitch, count,
+                      channels.input_pitch, block.panel.outputs.size(), channels.output_pitch},
+         term - block.terms.first);
+    term += count;
+  }
+}
+
+WeightMatrix at_tap(WeightMatrix matrix, const TapTile& tile, Index row, Index column) {
+  matrix.offset += row * tile.row_pitch + column * tile.column_pitch;
+  return matrix;
 }
 
 }  // namespace
 
-void PackedInputs::pack(VoxelReader input, const TileBlock& block, Range channels,
-                        Index worker) const {
+void PackedInputs::pack(const VoxelReader& input, const TileBlock& block, Range channels,
+                        Range some, Index part) const {
   const Scheme& scheme = *tiling_.scheme;
-  const Index phases = tiling_.input_phases(), count = block.tiles.size() * phases;
-  VoxelTile* tiles = tiles_.part(worker);
-  for (Index index = 0; index < count; ++index) {
-    tiles[index] = tiling_.input_tile(block.tiles.first + index / phases, index % phases);
+  const Index phases = tiling_.input_phases(), places = tiling_.packed_planes.length;
+  // A copy holds two vectors of channels, or all.
+  const Index voxels = kCopiedFloats / std::min(round_up(some.size(), kLanes), 2 * kLanes);
+  const Index most_tiles = (voxels / scheme.points[0] - scheme.points[1]) / scheme.outputs(1) + 1;
+  for (Index place = 0; place < places && some.first == channels.first; ++place) {
+    if (tiling_.input_plane(block, place) >= 0) continue;
+    for (Index point = 0; point < scheme.size(); ++point) {
+      zero_vectors(values_.part(part) + place * layout_.plane_pitch + point * layout_.point_pitch,
+                   block.tiles.size() * layout_.tile_pitch);
+    }
   }
-  for (Index place = 0; place < tiling_.packed_planes.length; ++place) {
-    float* packed = values_.part(worker) + place * layout_.plane_pitch;
-    const Index plane = tiling_.input_plane(block, place);
-    if (plane < 0) {
-      for (Index point = 0; point < scheme.size(); ++point) {
-        std::fill_n(packed + point * layout_.point_pitch, count * layout_.phase_pitch, 0.0f);
+  for (Index first = block.tiles.first; first < block.tiles.end;) {
+    const Index count = std::min({most_tiles, block.tiles.end - first, tiling_.neighbours(first)});
+    float* packed = values_.part(part) + (first - block.tiles.first) * layout_.tile_pitch +
+                    some.first - channels.first;
+    for (Index phase = 0; phase < phases; ++phase) {
+      TileRow tiles{count,
+                    scheme.points[0],
+                    scheme.points[1],
+                    scheme.outputs(1),
+                    layout_.tile_pitch,
+                    tiling_.input_tile(first, phase, count)};
+      const Index offset = tiles.voxels.offset;
+      for (Index place = 0; place < places; ++place) {
+        const Index plane = tiling_.input_plane(block, place);
+        if (plane < 0) continue;
+        tiles.voxels.offset = offset + plane * tiling_.untiled.input_pitch;
+        pack_tiles(scheme.from_input, tiles, input, some,
+                   packed + place * layout_.plane_pitch + phase * layout_.phase_pitch,
+                   layout_.point_pitch);
       }
-      continue;
     }
-    const VoxelReader from =
-        input.from_voxel(plane * tiling_.untiled.input_pitch).from_channel(channels.first);
-    for (Index index = 0; index < count; ++index) {
-      scheme.from_input(from, tiles[index], channels.size(), packed + index * layout_.phase_pitch,
-                        layout_.point_pitch);
-    }
+    first += count;
   }
 }
 
@@ -75,18 +157,73 @@ void PackedInputs::list_terms(Index channels, Index* offsets) const {
   }
 }
 
-void pack_weights(const WeightBlock& block, WeightReader weights, float* packed,
+void pack_output_gradient(const Scheme& scheme, const VoxelReader& gradient, const VoxelTile& tile,
+                          Range channels, float* points, Index pitch) {
+  pack_tiles(scheme.from_output, {1, scheme.outputs(0), scheme.outputs(1), 0, 0, tile}, gradient,
+             channels, points, pitch);
+}
+
+void unpack_output(const Scheme& scheme, const float* points, Index pitch,
+                   const VoxelWriter& output, const VoxelTile& tile, Range channels) {
+  TileCopy copy;
+  const Index width = round_up(channels.size(), kLanes), row_pitch = scheme.outputs(1) * width;
+  scheme.to_output(points, pitch, width / kLanes, copy.data, row_pitch, width);
+  output.write(existing_part(tile), channels, {copy.data, row_pitch, width});
+}
+
+void pack_weights(const WeightBlock& block, const WeightReader& weights, float* packed,
                   Index point_pitch) {
-  for_each_vector(block, [&](Index at, const TapTile& tile) {
-    block.tiling.scheme->from_weights(weights, tile, packed + at, point_pitch);
+  const Scheme& scheme = *block.tiling.scheme;
+  const Index vectors = block.panel.output_vectors(), width = vectors * kLanes;
+  const Index row_pitch = scheme.taps[1] * WeightCopy::kTapPitch;
+  WeightCopy copy;
+  for_each_run(block, kCopiedTerms, [&](const TapTile& tile, WeightMatrix matrix, Index term) {
+    for (Index row = 0; row < scheme.taps[0]; ++row) {
+      for (Index column = 0; column < scheme.taps[1]; ++column) {
+        float* to = copy.data + row * row_pitch + column * WeightCopy::kTapPitch;
+        if (row < tile.rows && column < tile.columns) {
+          weights.read(at_tap(matrix, tile, row, column), to, width);
+        } else {
+          zero_vectors(to, matrix.rows * width);
+        }
+      }
+    }
+    scheme.from_weights(copy.data, row_pitch, WeightCopy::kTapPitch, matrix.rows * vectors,
+                        packed + term * width, point_pitch);
   });
 }
 
 void unpack_weights(const WeightBlock& block, const float* sums, Index point_pitch,
-                    WeightWriter weights) {
-  for_each_vector(block, [&](Index at, const TapTile& tile) {
-    block.tiling.scheme->to_weights(sums + at, point_pitch, weights, tile);
+                    const WeightWriter& weights) {
+  const Scheme& scheme = *block.tiling.scheme;
+  const Index vectors = block.panel.output_vectors(), width = vectors * kLanes;
+  const Index row_pitch = scheme.taps[1] * WeightCopy::kTapPitch;
+  WeightCopy copy;
+  for_each_run(block, kCopiedTerms, [&](const TapTile& tile, WeightMatrix matrix, Index term) {
+    scheme.to_weights(sums + term * width, point_pitch, matrix.rows * vectors, copy.data, row_pitch,
+                      WeightCopy::kTapPitch);
+    for (Index row = 0; row < tile.rows; ++row) {
+      for (Index column = 0; column < tile.columns; ++column) {
+        weights.write(at_tap(matrix, tile, row, column),
+                      copy.data + row * row_pitch + column * WeightCopy::kTapPitch, width);
+      }
+    }
   });
 }
+
+template <typename Weights>
+void enqueue_weights(const WeightBlock& block, const Weights& weights, PrefetchQueue& queue) {
+  for_each_run(block, block.terms.size(), [&](const TapTile& tile, WeightMatrix matrix, Index) {
+    for (Index row = 0; row < tile.rows; ++row) {
+      for (Index column = 0; column < tile.columns; ++column) {
+        queue.add_matrix(weights, at_tap(matrix, tile, row, column).offset, matrix.rows,
+                         matrix.row_pitch, matrix.columns, matrix.column_pitch);
+      }
+    }
+  });
+}
+
+template void enqueue_weights(const WeightBlock&, const WeightReader&, PrefetchQueue&);
+template void enqueue_weights(const WeightBlock&, const WeightWriter&, PrefetchQueue&);
 
 }  // namespace layerkit::conv::winograd

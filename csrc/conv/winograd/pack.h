@@ -4,24 +4,24 @@
 // A panel's packed weights, and a kernel gradient's sums, are [point][term][output channel].
 #pragma once
 
+#include "conv/prefetch_queue.h"
 #include "conv/winograd/plan.h"
 #include "scratch.h"
 
 namespace layerkit::conv::winograd {
 
-// Each worker's transformed inputs of one tile block: the A of the GEMMs, one for each point.
+// In each part, the transformed inputs of one tile block: the A of the GEMMs, one for each point.
 class PackedInputs {
  public:
-  PackedInputs(const Tiling& tiling, const InputLayout& layout, Index workers)
-      : tiling_(tiling),
-        layout_(layout),
-        values_(layout.size, workers),
-        tiles_(tiling.most_tiles * tiling.input_phases(), workers) {}
+  PackedInputs(const Tiling& tiling, const InputLayout& layout, Index parts)
+      : tiling_(tiling), layout_(layout), values_(layout.size, parts) {}
 
-  void pack(VoxelReader input, const TileBlock& block, Range channels, Index worker) const;
+  // The part holds `channels`, of which this packs `some`, from the boundary of a vector.
+  void pack(const VoxelReader& input, const TileBlock& block, Range channels, Range some,
+            Index part) const;
 
-  const float* at_point(Index point, Index worker) const {
-    return values_.part(worker) + point * layout_.point_pitch;
+  const float* at_point(Index point, Index part) const {
+    return values_.part(part) + point * layout_.point_pitch;
   }
 
   // The GEMM's two tables: the offset of each tile's first input, and from there of each term.
@@ -32,20 +32,31 @@ class PackedInputs {
   const Tiling& tiling_;
   const InputLayout layout_;
   const Scratch<> values_;
-  const Scratch<VoxelTile> tiles_;
 };
 
-// The weights of one panel at one tap of the untiled axis.
+// Transforms some channels of a tile of the output's gradient, as those of an input.
+void pack_output_gradient(const Scheme& scheme, const VoxelReader& gradient, const VoxelTile& tile,
+                          Range channels, float* points, Index pitch);
+// Transforms the sums of one tile and one panel back, and writes them.
+void unpack_output(const Scheme& scheme, const float* points, Index pitch,
+                   const VoxelWriter& output, const VoxelTile& tile, Range channels);
+
+// The weights of some terms of one panel.
 struct WeightBlock {
   const Tiling& tiling;
   const Channels& channels;
   const ChannelBlock& panel;
-  Index tap;
+  Range terms;
 };
 
-// `packed` and `sums` are those of the whole panel, with their points `point_pitch` apart.
-void pack_weights(const WeightBlock& block, WeightReader weights, float* packed, Index point_pitch);
+// `packed` and `sums` start at the block's first term, with their points `point_pitch` apart.
+void pack_weights(const WeightBlock& block, const WeightReader& weights, float* packed,
+                  Index point_pitch);
 void unpack_weights(const WeightBlock& block, const float* sums, Index point_pitch,
-                    WeightWriter weights);
+                    const WeightWriter& weights);
+
+// Queues the cache lines that those will touch.
+template <typename Weights>
+void enqueue_weights(const WeightBlock& block, const Weights& weights, PrefetchQueue& queue);
 
 }  // namespace layerkit::conv::winograd

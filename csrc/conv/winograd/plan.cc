@@ -7,32 +7,28 @@ namespace {
 
 // The rows of a tile block: with more, narrow layers outgrow the second-level cache, and with
 // fewer, wide ones wait for their weights.
-constexpr Index kBlockRows = 96, kGradientBlockRows = 72, kLeastBlockRows = 24;
+constexpr Index kBlockRows = 48, kGradientBlockRows = 48, kLeastBlockRows = 24;
 // Weights that serve no more tile blocks than this are packed locally.
-constexpr Index kFewTileBlocks = 2;
+constexpr Index kFewTileBlocks = 3;
+// So many terms of a panel, at every point, stay in the second-level cache beside its sums.
+constexpr Index kBlockTerms = 96;
 // A kernel gradient's channel block transforms its own channels of both operands. Larger ones would
 // repeat less of that, but their inputs would leave the second-level cache.
-constexpr Index kGradientBlockInputs = 32, kGradientBlockOutputs = 128;
+constexpr Index kGradientBlockChannels = 64;
 // Enough tiles in a slice to repay transforming its sums back.
 constexpr Index kLeastSliceRows = 128;
 
+bool is_line(const Scheme& scheme) { return scheme.points[0] == 1; }
+
 // No sum depends on how the tiles are blocked, so the blocks may shrink to feed many threads.
 Tiling blocked_for(Index threads, Tiling tiling) {
+  // A second block of a few rows would not repay packing the weights again.
+  if (tiling.all_rows() <= kBlockRows * 4 / 3) tiling.limit_rows(2 * kBlockRows);
   while (tiling.blocks() > kFewTileBlocks && tiling.blocks() < threads &&
          tiling.most_rows() * 3 / 4 >= kLeastBlockRows) {
     tiling.limit_rows(tiling.most_rows() * 3 / 4);
   }
   return tiling;
-}
-
-// As in OpenMP's guided schedule: first long ranges, in which a task can prefetch its next block,
-// and then ever shorter ones, which let the threads finish together.
-std::vector<Range> guided_ranges(Index count, Index threads) {
-  std::vector<Range> ranges;
-  for (Index first = 0; first < count; first = ranges.back().end) {
-    ranges.push_back({first, first + ceil_div(count - first, 2 * threads)});
-  }
-  return ranges;
 }
 
 // Cuts the outputs of a block into panels.
@@ -54,13 +50,16 @@ Index widest(const std::vector<ChannelBlock>& panels) {
   return vectors * kLanes;
 }
 
-std::vector<ChannelBlock> usual_gradient_blocks(const Channels& channels) {
-  return cut_channels(channels, kGradientBlockInputs, kGradientBlockOutputs);
+std::vector<ChannelBlock> usual_gradient_blocks(const Channels& channels, const Tiling& tiling) {
+  // A tile along one axis has a quarter of the points, or fewer.
+  const Index most = kGradientBlockChannels * (is_line(*tiling.scheme) ? 3 : 1);
+  return cut_channels(channels, most, most);
 }
 
 // Unlike the slices, the channel blocks change no sum, so they may shrink to feed many threads.
-std::vector<ChannelBlock> gradient_blocks(const Channels& channels, Index slices, Index threads) {
-  std::vector<ChannelBlock> blocks = usual_gradient_blocks(channels);
+std::vector<ChannelBlock> gradient_blocks(const Channels& channels, const Tiling& tiling,
+                                          Index slices, Index threads) {
+  std::vector<ChannelBlock> blocks = usual_gradient_blocks(channels, tiling);
   if (slices * Index(blocks.size()) >= threads) return blocks;
   return cut_channels(channels, kLineFloats, kLineFloats);
 }
@@ -81,7 +80,9 @@ std::vector<Tiling> candidates(const Phase& phase, bool is_gradient) {
   tilings.reserve(std::size(kOrders) * schemes().size());
   for (const AxisOrder order : kOrders) {
     for (const Scheme& scheme : schemes()) {
-      tilings.emplace_back(phase, scheme, order, is_gradient ? kGradientBlockRows : kBlockRows);
+      tilings.emplace_back(
+          phase, scheme, order,
+          is_gradient ? kGradientBlockRows * (is_line(scheme) ? 2 : 1) : kBlockRows);
       if (!tilings.back().fits()) tilings.pop_back();
     }
   }
@@ -89,13 +90,13 @@ std::vector<Tiling> candidates(const Phase& phase, bool is_gradient) {
 }
 
 double cost(const Channels& channels, const Tiling& tiling, bool is_gradient) {
-  // Fitted to measurements on AVX2. The first three transform one vector at one point of a tile.
-  constexpr double kInputPoint = 9, kOutputPoint = 6, kWeightPoint = 35;
+  // Fitted to measurements. The first three transform one vector at one point of a tile.
+  constexpr double kInputPoint = 9, kOutputPoint = 6, kWeightPoint = 28;
   // Starting a row of the GEMM, and the slowing of one with a load for each multiply-add.
   constexpr double kRowStart = 3, kLoadBound = 1.15;
   const double vectors = ceil_div(channels.outputs, kLanes), terms = tiling.terms(channels.inputs);
   const double rows = tiling.all_rows();
-  const double padded_rows = is_gradient ? rows : rows + kUsualRegisterRows / 2;
+  const double padded_rows = is_gradient ? rows : rows + 1;
   const double products = padded_rows * (terms + kRowStart) * (vectors == 1 ? kLoadBound : vectors);
   const double input_tiles = tiling.tiles_per_plane * tiling.packed_planes.length *
                              ceil_div(tiling.untiled.outputs, tiling.most_planes);
@@ -107,7 +108,7 @@ double cost(const Channels& channels, const Tiling& tiling, bool is_gradient) {
 
 InputLayout::InputLayout(const Tiling& tiling, Index most_channels)
     : phase_pitch(round_up(most_channels, kLanes)),
-      tile_pitch(tiling.input_phases() * phase_pitch),
+      tile_pitch(uncrowded(tiling.input_phases() * phase_pitch)),
       plane_pitch(tiling.most_tiles * tile_pitch),
       point_pitch(spread(tiling.packed_planes.length * plane_pitch)),
       size(tiling.scheme->size() * point_pitch) {}
@@ -119,14 +120,18 @@ Plan::Plan(const Channels& channels, const Tiling& chosen, Index threads,
       input(tiling, channels.inputs),
       packing(forced_packing.value_or(tiling.blocks() <= kFewTileBlocks ? WeightPacking::kLocal
                                                                         : WeightPacking::kShared)),
+      k_blocks(packing == WeightPacking::kLocal
+                   ? ceil_div(tiling.terms(channels.inputs), kBlockTerms)
+                   : 1),
       tile_block_ranges(guided_ranges(tiling.blocks(), threads)) {
   for (const ChannelBlock& group : cut_channels(channels, channels.inputs, channels.outputs)) {
     add_panels(group, channels, panels);
   }
   widest_panel = widest(panels);
   // Few tile blocks make few tasks, so their panels are shared out too.
-  panel_shares = std::min<Index>(ceil_div(2 * threads, tiling.blocks() * channels.groups),
-                                 panels.size() / channels.groups);
+  const Index per_group = panels.size() / channels.groups;
+  shares_inputs = per_group > 1 && tiling.blocks() * channels.groups < 2 * threads;
+  panel_shares = shares_inputs ? per_group : 1;
 }
 
 Plan::Task Plan::task(Index index) const {
@@ -137,12 +142,19 @@ Plan::Task Plan::task(Index index) const {
           {first + share.first, first + share.end}};
 }
 
+Range Plan::k_block(Index index) const {
+  // On the boundaries of vectors, which weights are transposed in.
+  const Index terms = tiling.terms(channels.inputs);
+  const Range vectors = part_of(ceil_div(terms, kLanes), k_blocks, index);
+  return {vectors.first * kLanes, std::min(vectors.end * kLanes, terms)};
+}
+
 GradientPlan::GradientPlan(const Channels& channels, const Tiling& tiling, Index threads)
     : channels(channels),
       tiling(tiling),
-      slices(count_slices(usual_gradient_blocks(channels).size(),
+      slices(count_slices(usual_gradient_blocks(channels, tiling).size(),
                           std::min(tiling.blocks(), tiling.all_rows() / kLeastSliceRows))),
-      blocks(gradient_blocks(channels, slices, threads)),
+      blocks(gradient_blocks(channels, tiling, slices, threads)),
       most_inputs(most_inputs_of(blocks)),
       input(tiling, most_inputs),
       panels(blocks.size()) {

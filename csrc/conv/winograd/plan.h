@@ -2,6 +2,7 @@
 // direct one. forward.cc and kernel_grad.cc run them.
 #pragma once
 
+#include "conv/io.h"
 #include "conv/winograd/tiling.h"
 
 namespace layerkit::conv::winograd {
@@ -29,16 +30,22 @@ struct Plan {
   };
   Index tasks() const { return tile_block_ranges.size() * channels.groups * panel_shares; }
   Task task(Index index) const;
+  Range k_block(Index index) const;
 
   Channels channels;
   Tiling tiling;
   InputLayout input;
   WeightPacking packing;
+  // Local weights are packed and multiplied in so many K blocks, which stay in the cache.
+  Index k_blocks;
   // Of all groups, each with all its group's inputs.
   std::vector<ChannelBlock> panels;
   // In floats.
   Index widest_panel;
   std::vector<Range> tile_block_ranges;
+  // Whether the inputs of all tile blocks are transformed first, for all tasks. Then each task has
+  // one panel.
+  bool shares_inputs;
   Index panel_shares;
 };
 

@@ -1,6 +1,7 @@
 // Queues the cache lines that Winograd's transforms will touch next.
 #pragma once
 
+#include "conv/io.h"
 #include "conv/prefetch_queue.h"
 #include "conv/winograd/tiling.h"
 
@@ -15,20 +16,20 @@ class Prefetcher {
 
   // `output` is a VoxelWriter, or the VoxelReader of its gradient.
   template <typename Volume>
-  void enqueue_outputs(Volume output, const TileBlock& block, Range channels, PrefetchQueue& queue,
-                       Index worker) const {
+  void enqueue_outputs(const Volume& output, const TileBlock& block, Range channels,
+                       PrefetchQueue& queue, Index worker) const {
     Index* offsets = offsets_.part(worker);
     Index count = 0;
     for (Index tile = block.tiles.first; tile < block.tiles.end; ++tile) {
       count = list_lines(tiling_.output_tile(tile), channels, offsets, count);
     }
     for (Index plane = block.planes.first; plane < block.planes.end; ++plane) {
-      queue.add(output.from_voxel(plane * tiling_.untiled.output_pitch), offsets, count);
+      queue.add(output, plane * tiling_.untiled.output_pitch, offsets, count);
     }
   }
 
   // Part `part` of `parts` of a block's inputs, so that each panel can fetch some.
-  void enqueue_inputs(VoxelReader input, const TileBlock& block, Range channels, Index part,
+  void enqueue_inputs(const VoxelReader& input, const TileBlock& block, Range channels, Index part,
                       Index parts, PrefetchQueue& queue, Index worker) const {
     Index* offsets = offsets_.part(worker);
     Index count = 0;
@@ -46,8 +47,7 @@ class Prefetcher {
     }
     for (Index place = 0; place < tiling_.packed_planes.length; ++place) {
       const Index plane = tiling_.input_plane(block, place);
-      if (plane >= 0)
-        queue.add(input.from_voxel(plane * tiling_.untiled.input_pitch), offsets, count);
+      if (plane >= 0) queue.add(input, plane * tiling_.untiled.input_pitch, offsets, count);
     }
   }
 

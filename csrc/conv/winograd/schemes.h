@@ -1,38 +1,30 @@
 // The tile sizes that Winograd's method is compiled for, each with its five transforms.
 #pragma once
 
-#include "conv/io.h"
-#include "geometry.h"
+#include <array>
+
+#include "kernel.h"
 
 namespace layerkit::conv::winograd {
 
-// A tile of voxels in a volume. Only `rows` by `columns` of it exist; `offset` may lie outside.
-struct VoxelTile {
-  Index offset, row_pitch, column_pitch;
-  Range rows, columns;
-};
+constexpr Index kMostPoints = 36, kMostTaps = 25;
 
-// A tile of taps. `lanes` are those of the first.
-struct TapTile {
-  WeightLanes lanes;
-  Index row_pitch, column_pitch, rows, columns;
-  // How far on the taps lie that will be wanted soon.
-  Index ahead = 0;
-};
+// A transform takes so many `vectors` of channels at each place of a tile, and keeps the tile's
+// points `pitch` floats apart.
+using ToPoints = void (*)(const float* tile, Index row_pitch, Index column_pitch, Index vectors,
+                          float* points, Index pitch);
+using FromPoints = void (*)(const float* points, Index pitch, Index vectors, float* tile,
+                            Index row_pitch, Index column_pitch);
 
-// A transformed tile keeps its `points` `pitch` floats apart, with whole vectors of channels at
-// each.
 struct Scheme {
   // Down and across a tile.
   std::array<Index, 2> points, taps;
 
-  void (*from_input)(VoxelReader, const VoxelTile&, Index channels, float* points, Index pitch);
-  void (*from_weights)(WeightReader, const TapTile&, float* points, Index pitch);
-  void (*to_output)(const float* points, Index pitch, VoxelWriter, const VoxelTile&,
-                    Index channels);
+  ToPoints from_input, from_weights;
+  FromPoints to_output;
   // For the kernel gradient.
-  void (*from_output)(VoxelReader, const VoxelTile&, Index channels, float* points, Index pitch);
-  void (*to_weights)(const float* points, Index pitch, WeightWriter, const TapTile&);
+  ToPoints from_output;
+  FromPoints to_weights;
 
   Index outputs(size_t axis) const { return points[axis] - taps[axis] + 1; }
   Index size() const { return points[0] * points[1]; }

@@ -58,11 +58,8 @@ TapTile Tiling::tap_tile(Index untiled_tap, Index input_phase) const {
   const Index row_phase = input_phase / across.phases, column_phase = input_phase % across.phases;
   const Index first = phase.weight_offset + untiled_tap * untiled.tap_pitch +
                       row_phase * down.axis.tap_pitch + column_phase * across.axis.tap_pitch;
-  return {{first, 0, 0},
-          down.period * down.axis.tap_pitch,
-          across.period * across.axis.tap_pitch,
-          down.taps(row_phase),
-          across.taps(column_phase)};
+  return {first, down.period * down.axis.tap_pitch, across.period * across.axis.tap_pitch,
+          down.taps(row_phase), across.taps(column_phase)};
 }
 
 }  // namespace layerkit::conv::winograd

@@ -10,6 +10,17 @@
 
 namespace layerkit::conv::winograd {
 
+// A tile of voxels in a volume. Only `rows` by `columns` of it exist; `offset` may lie outside.
+struct VoxelTile {
+  Index offset, row_pitch, column_pitch;
+  Range rows, columns;
+};
+
+// A tile of taps, of which the first `rows` by `columns` exist.
+struct TapTile {
+  Index offset, row_pitch, column_pitch, rows, columns;
+};
+
 // Which of a phase's axes plays which part.
 struct AxisOrder {
   size_t untiled, down, across;
@@ -33,8 +44,10 @@ struct TiledAxis {
   Range real_outputs(Index tile) const {
     return inside(first_output(tile), spacing, tile_outputs, axis.outputs);
   }
-  Range real_inputs(Index tile, Index phase) const {
-    return inside(first_input(tile, phase), spacing * axis.stride, points, axis.input_size);
+  // Of so many neighbouring tiles together.
+  Range real_inputs(Index tile, Index phase, Index count = 1) const {
+    const Index length = (count - 1) * tile_outputs + points;
+    return inside(first_input(tile, phase), spacing * axis.stride, length, axis.input_size);
   }
   // Between neighbours in a tile.
   Index input_pitch() const { return spacing * axis.stride * axis.input_pitch; }
@@ -78,15 +91,20 @@ class Tiling {
     return plane >= 0 && plane < untiled.input_size ? plane : -1;
   }
 
-  // In the first plane.
-  LAYERKIT_INLINE VoxelTile input_tile(Index tile, Index input_phase) const {
+  // How many tiles lie side by side, from this one on.
+  Index neighbours(Index tile) const {
+    return across.spacing > 1 ? 1 : across.tiles - tile % across.tiles;
+  }
+
+  // In the first plane. So many neighbours count as one wide tile.
+  LAYERKIT_INLINE VoxelTile input_tile(Index tile, Index input_phase, Index count = 1) const {
     const auto [sample, row, column] = position(tile);
     const Index row_phase = input_phase / across.phases, column_phase = input_phase % across.phases;
     return {sample * phase.axes[0].input_pitch +
                 down.first_input(row, row_phase) * down.axis.input_pitch +
                 across.first_input(column, column_phase) * across.axis.input_pitch,
             down.input_pitch(), across.input_pitch(), down.real_inputs(row, row_phase),
-            across.real_inputs(column, column_phase)};
+            across.real_inputs(column, column_phase, count)};
   }
 
   LAYERKIT_INLINE VoxelTile output_tile(Index tile) const {
@@ -100,7 +118,6 @@ class Tiling {
 
   // Lists the outputs of each row of a block.
   void list_output_tiles(const TileBlock& block, VoxelTile* tiles) const;
-  // Without the channels' lanes.
   TapTile tap_tile(Index untiled_tap, Index input_phase) const;
 
   Phase phase;

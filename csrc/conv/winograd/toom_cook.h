@@ -16,7 +16,8 @@ namespace layerkit::conv::winograd {
 // The textbook's 0, ±1, ±2 round about four times worse than points whose powers stay near one.
 constexpr double finite_point(int points, int index) {
   constexpr double kOfSix[] = {0, 0.625, -0.625, 1.5, -1.5}, kOfFewer[] = {0, 1, -1, 0.5};
-  return points == 6 ? kOfSix[index] : kOfFewer[index];
+  constexpr double kOfEight[] = {0, 1, -1, 2, -2, 0.5, -0.5};
+  return points == 8 ? kOfEight[index] : points == 6 ? kOfSix[index] : kOfFewer[index];
 }
 
 // A: the powers of each point.

@@ -23,23 +23,25 @@ from layerkit.conv3d.convolution.definition import ConvSpec
 
 Array = jax.Array
 
+_run = functools.partial(dispatch.run, takes_half_types=True)
+
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _conv(spec: ConvSpec, x: Array, kernel: Array, bias: Array | None) -> Array:
     """y = conv(x, k) + b;  dx = transpose(dy, k),  dk = kernel_grad(x, dy),  db = Σ dy."""
     forms, args = (definition.conv, native.conv), (x, kernel, bias)
-    return dispatch.run(spec.backend, *forms, spec, *args, on_cpu=xla_cpu.conv, samples=x.shape[0])
+    return _run(spec.backend, *forms, spec, *args, on_cpu=xla_cpu.conv, samples=x.shape[0])
 
 
 def _conv_backward(spec: ConvSpec, inputs: Any, dy: Array) -> Any:
     x, kernel, bias = inputs
-    return transpose(spec, dy, kernel, None), kernel_grad(spec, x, dy), _bias_grad(spec, bias, dy)
+    return transpose(spec, dy, kernel, None), kernel_grad(spec, x, dy), bias_grad(spec, bias, dy)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _transpose(spec: ConvSpec, y: Array, kernel: Array, bias: Array | None) -> Array:
     """x = transpose(y, k) + b;  dy = conv(dx, k),  dk = kernel_grad(dx, y),  db = Σ dx."""
-    return dispatch.run(
+    return _run(
         spec.backend,
         definition.transpose,
         native.transpose,
@@ -55,13 +57,13 @@ def _transpose(spec: ConvSpec, y: Array, kernel: Array, bias: Array | None) -> A
 
 def _transpose_backward(spec: ConvSpec, inputs: Any, dx: Array) -> Any:
     y, kernel, bias = inputs
-    return conv(spec, dx, kernel, None), kernel_grad(spec, dx, y), _bias_grad(spec, bias, dx)
+    return conv(spec, dx, kernel, None), kernel_grad(spec, dx, y), bias_grad(spec, bias, dx)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _kernel_grad(spec: ConvSpec, x: Array, y: Array) -> Array:
     """k = kernel_grad(x, y);  dx = transpose(y, dk),  dy = conv(x, dk)."""
-    return dispatch.run(
+    return _run(
         spec.backend,
         definition.kernel_grad,
         native.kernel_grad,
@@ -79,11 +81,11 @@ def _kernel_grad_backward(spec: ConvSpec, inputs: Any, dk: Array) -> Any:
     return transpose(spec, y, dk, None), conv(spec, x, dk, None)
 
 
-def _bias_grad(spec: ConvSpec, bias: Array | None, cotangent: Array) -> Array | None:
+def bias_grad(spec: ConvSpec, bias: Array | None, cotangent: Array) -> Array | None:
     if bias is None:
         return None
     forms = definition.bias_grad, native.bias_grad
-    return dispatch.run(spec.backend, *forms, spec, cotangent, samples=cotangent.shape[0])
+    return _run(spec.backend, *forms, spec, cotangent, samples=cotangent.shape[0])
 
 
 def _bilinear_op(

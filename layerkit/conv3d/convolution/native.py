@@ -1,7 +1,7 @@
 """The three convolutions as calls of the C++ kernels in `csrc/conv`."""
 
 import os
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -16,21 +16,51 @@ _MOST_PLAN_BYTES = 1 << 16
 def conv(
     library: Library, spec: ConvSpec, x: jax.Array, kernel: jax.Array, bias: jax.Array | None
 ) -> jax.Array:
-    shape = (x.shape[0], *spec.geometry.output_size, kernel.shape[-1])
-    return _call(library, spec, "conv", shape, x, kernel, _or_zeros(bias, shape), sample_inputs=1)
+    return _correlate(library, spec, x, kernel, bias, transposed=False)
 
 
 def transpose(
     library: Library, spec: ConvSpec, y: jax.Array, kernel: jax.Array, bias: jax.Array | None
 ) -> jax.Array:
-    shape = (y.shape[0], *spec.geometry.size, kernel.shape[-2] * spec.groups)
-    bias = _or_zeros(bias, shape)
-    return _call(library, spec, "conv_transpose", shape, y, kernel, bias, sample_inputs=1)
+    return _correlate(library, spec, y, kernel, bias, transposed=True)
+
+
+def _correlate(
+    library: Library,
+    spec: ConvSpec,
+    x: jax.Array,
+    kernel: jax.Array,
+    bias: jax.Array | None,
+    *,
+    transposed: bool,
+) -> jax.Array:
+    shape = output_shape(spec, x, kernel, transposed=transposed)
+    name, result = "conv_transpose" if transposed else "conv", jax.ShapeDtypeStruct(shape, x.dtype)
+    inputs = x, kernel, or_zeros(bias, shape)
+    return library.call(name, [result], *inputs, options=options(spec), sample_inputs=1)[0]
 
 
 def kernel_grad(library: Library, spec: ConvSpec, x: jax.Array, dy: jax.Array) -> jax.Array:
+    results = [kernel_type(library, spec, x, dy)]
+    return library.call(
+        "conv_kernel_grad", results, x, dy, options=options(spec), batch_axes=([0, 0], [None])
+    )[0]
+
+
+def output_shape(
+    spec: ConvSpec, x: jax.Array, kernel: jax.Array, *, transposed: bool
+) -> tuple[int, ...]:
+    if transposed:
+        return x.shape[0], *spec.geometry.size, kernel.shape[-2] * spec.groups
+    return x.shape[0], *spec.geometry.output_size, kernel.shape[-1]
+
+
+def kernel_type(
+    library: Library, spec: ConvSpec, x: jax.Array, dy: jax.Array
+) -> jax.ShapeDtypeStruct:
+    """The shares of several devices are added before they are rounded."""
     shape = (*spec.geometry.window, x.shape[-1] // spec.groups, dy.shape[-1])
-    return _call(library, spec, "conv_kernel_grad", shape, x, dy, batch_axes=([0, 0], [None]))
+    return jax.ShapeDtypeStruct(shape, x.dtype if library.devices == 1 else jnp.float32)
 
 
 def bias_grad(library: Library, spec: ConvSpec, dy: jax.Array) -> jax.Array:
@@ -59,8 +89,8 @@ def plan(
             f"plan: got {batch=}, {inputs=}, {outputs=} and {threads=}. Pass at least one sample, "
             f"one thread, and one channel for each of the {spec.groups} groups."
         )
-    options: Options = {
-        **_options(spec),
+    settings: Options = {
+        **options(spec),
         "of": of,
         "x_shape": (batch, *spec.geometry.size, inputs),
         "kernel_shape": (*spec.geometry.window, inputs // spec.groups, outputs),
@@ -68,11 +98,11 @@ def plan(
         "threads": threads,
     }
     result = jax.ShapeDtypeStruct((_MOST_PLAN_BYTES,), jnp.uint8)
-    (text,) = library.call("conv_plan", [result], options=options)
+    (text,) = library.call("conv_plan", [result], options=settings)
     return np.asarray(text).tobytes().rstrip(b"\0").decode()
 
 
-def _options(spec: ConvSpec) -> Options:
+def options(spec: ConvSpec) -> Options:
     return {
         **spec.geometry.options,
         "groups": spec.groups,
@@ -83,22 +113,5 @@ def _options(spec: ConvSpec) -> Options:
     }
 
 
-def _or_zeros(bias: jax.Array | None, shape: tuple[int, ...]) -> jax.Array:
+def or_zeros(bias: jax.Array | None, shape: tuple[int, ...]) -> jax.Array:
     return jnp.zeros(shape[-1], jnp.float32) if bias is None else bias
-
-
-def _call(
-    library: Library,
-    spec: ConvSpec,
-    name: str,
-    shape: tuple[int, ...],
-    *inputs: jax.Array,
-    **batching: Any,
-) -> jax.Array:
-    return library.call(
-        name,
-        [jax.ShapeDtypeStruct(shape, jnp.float32)],
-        *inputs,
-        options=_options(spec),
-        **batching,
-    )[0]

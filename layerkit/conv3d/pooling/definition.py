@@ -23,6 +23,8 @@ Array = jax.Array
 class MaxPoolSpec:
     geometry: Geometry
     backend: Backend
+    # Without this, a kernel may give zeros for the winners.
+    finds_winners: bool = True
 
 
 @dataclasses.dataclass(frozen=True)

@@ -86,7 +86,9 @@ def max_pool3d(
     windows = _slide(op, x, window, strides, padding, window_dilation, ceil_mode)
     if arguments.flag(op, "return_indices", return_indices):
         _check_indexable(op, "x", windows.size)
-    spec = definition.MaxPoolSpec(windows, choose_backend(op, implementation, x.dtype))
+    spec = definition.MaxPoolSpec(
+        windows, choose_backend(op, implementation, x.dtype), bool(return_indices)
+    )
     y, winners = partitioned(gradient.max_pool, spec, merge_batch(x))
     if return_indices:
         return split_batch(y, x), split_batch(definition.offsets(windows, winners), x)

@@ -1,5 +1,6 @@
 """Gradient rules of max pooling, unpooling and average pooling."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -20,11 +21,19 @@ Array = jax.Array
 def _max_pool(spec: MaxPoolSpec, x: Array) -> tuple[Array, Array]:
     """y[o] = x[winner(o)];  dx[v] = Σ dy[o], over the windows o that the voxel v won."""
     forms = definition.max_pool, native.max_pool
-    return dispatch.run(spec.backend, *forms, spec, x, on_gpu=xla_gpu.max_pool, samples=x.shape[0])
+    return dispatch.run(
+        spec.backend,
+        *forms,
+        spec,
+        x,
+        on_gpu=xla_gpu.max_pool,
+        samples=x.shape[0],
+        takes_half_types=True,
+    )
 
 
 def _max_pool_forward(spec: MaxPoolSpec, x: Array) -> Any:
-    y, winners = max_pool(spec, x)
+    y, winners = max_pool(dataclasses.replace(spec, finds_winners=True), x)
     return (y, winners), winners
 
 

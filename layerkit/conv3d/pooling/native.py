@@ -11,13 +11,13 @@ from layerkit.conv3d.pooling.definition import MaxPoolSpec
 
 def max_pool(library: Library, spec: MaxPoolSpec, x: jax.Array) -> Sequence[jax.Array]:
     shape = (x.shape[0], *spec.geometry.output_size, x.shape[-1])
-    return library.call(
-        "max_pool",
-        [jax.ShapeDtypeStruct(shape, jnp.float32), jax.ShapeDtypeStruct(shape, jnp.int32)],
-        x.astype(jnp.float32),
-        options=spec.geometry.options,
-        sample_inputs=1,
+    x = x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(jnp.float32)
+    results = [jax.ShapeDtypeStruct(shape, x.dtype)]
+    results += [jax.ShapeDtypeStruct(shape, jnp.int32)] * spec.finds_winners
+    y, *winners = library.call(
+        "max_pool", results, x, options=spec.geometry.options, sample_inputs=1
     )
+    return y, winners[0] if winners else jnp.zeros_like(y, jnp.int32)
 
 
 def add_at_winners(

@@ -51,6 +51,14 @@ class ResampleSpec:
         growing = [(axis, each) for axis, each in steps if len(each.indices) > each.size]
         return shrinking + growing[::-1]
 
+    def along(self, axis: int) -> Taps:
+        """The taps of depth, height or width, whether it changes or not."""
+        size, output_size = self.size[axis], self.output_size[axis]
+        if size == output_size:
+            return taps.nearest(size, size, 0.0)
+        each = self._taps(size, output_size)
+        return each.transposed() if self.transposed else each
+
     def _taps(self, size: int, output_size: int) -> Taps:
         if self.method == "linear":
             return taps.linear(size, output_size, self.align_corners)

@@ -2,16 +2,14 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from layerkit._core import dispatch
 from layerkit._core.autodiff import differentiable
-from layerkit.conv3d.resizing import definition
+from layerkit.conv3d.resizing import definition, native
 from layerkit.conv3d.resizing.definition import ResampleSpec
-
-_PLAIN_JAX = dispatch.Backend("resize3d", "xla")
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -20,8 +18,17 @@ def _resample(spec: ResampleSpec, x: jax.Array) -> jax.Array:
 
     The gradient is a resampling too, which gathers where JAX's own would scatter.
     """
-    form: Any = definition.resample_on_cpu
-    return dispatch.run(_PLAIN_JAX, definition.resample, form, spec, x, on_cpu=form)
+    obstacle = None if jnp.issubdtype(x.dtype, jnp.floating) else "labels are copied as they are"
+    return dispatch.run(
+        dispatch.choose_backend("resize3d", None, x.dtype, obstacle=obstacle),
+        definition.resample,
+        native.resample,
+        spec,
+        x,
+        on_cpu=definition.resample_on_cpu,
+        samples=x.shape[0],
+        takes_half_types=True,
+    )
 
 
 def _resample_backward(spec: ResampleSpec, _: None, dy: jax.Array) -> tuple[jax.Array]:

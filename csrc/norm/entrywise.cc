@@ -1,0 +1,100 @@
+// The steps of a norm that map each entry on its own, with coefficients for its sample and column.
+//
+// They are bound by memory. Each task streams through whole rows, beside its sample's coefficients.
+#include "activation.h"
+#include "elements.h"
+#include "geometry.h"
+#include "norm/folding.h"
+#include "scratch.h"
+
+namespace layerkit {
+namespace {
+
+constexpr Index kTaskFloats = 1 << 16, kLeastRowFloats = 256;
+
+// The first kArrays inputs are (samples, rows, columns), and kCoefficients more are (samples,
+// columns). Each vector of the result is formula(the arrays' vectors, the coefficients' vectors).
+template <int kArrays, int kCoefficients, typename Formula>
+void map_entries(const Call& call, const Formula formula) {
+  const auto& shape = call.inputs[0].shape;
+  const Index samples = shape[0], columns = shape[2], size = shape[1] * columns;
+  // Rows of a few vectors would spend their time starting the inner loop.
+  const Index least = folded_width(columns, size);
+  const Index width =
+      least * std::clamp<Index>(std::min(kLeastRowFloats, size) / least, 1, kLeastRowFloats);
+  const Index part_size = round_up(kTaskFloats, width), parts = ceil_div(size, part_size);
+  // Small samples go several to a task.
+  const Index tasks = ceil_div(samples * parts, std::max<Index>(kTaskFloats / size, 1));
+  const Scratch tables(width > columns ? kCoefficients * width : 0, call.workers.count(tasks));
+
+  const auto run_part = [&](Index sample, Index part, float* table) {
+    const bool streams = is_worth_streaming(call.results[0]) && width % kLanes == 0;
+    const Elements result(call.results[0]);
+    Elements arrays[kArrays];
+    for (int which = 0; which < kArrays; ++which) arrays[which] = Elements(call.inputs[which]);
+    const float* coefficients[kCoefficients];
+    for (int which = 0; which < kCoefficients; ++which) {
+      coefficients[which] = call.inputs[kArrays + which].as() + sample * columns;
+      if (width == columns) continue;
+      fold(coefficients[which], columns, table + which * width, width);
+      coefficients[which] = table + which * width;
+    }
+    const Index first = sample * size + part * part_size;
+    const Index end = std::min(first + part_size, (sample + 1) * size);
+    for (Index row = first; row < end; row += width) {
+      const Index length = std::min(width, end - row);
+      for (Index column = 0; column < length; column += kLanes) {
+        const Index at = row + column, lanes = length - column;
+        Vec entries[kArrays], factors[kCoefficients];
+        unrolled<kArrays>([&](auto n) LAYERKIT_INLINE_LAMBDA {
+          arrays[n].prefetch(at + kFetchAhead);
+          entries[n] = arrays[n].load(at, lanes);
+        });
+        unrolled<kCoefficients>([&](auto n) LAYERKIT_INLINE_LAMBDA {
+          factors[n] = load(coefficients[n] + column, lanes);
+        });
+        const Vec value = formula(entries, factors);
+        streams ? result.stream(at, value, lanes) : result.store(at, value, lanes);
+      }
+    }
+    finish_streaming();
+  };
+  call.workers.parallel_for(tasks, [&](Index task, Index worker) {
+    const Range own = part_of(samples * parts, tasks, task);
+    for (Index index = own.first; index < own.end; ++index) {
+      run_part(index / parts, index % parts, tables.part(worker));
+    }
+  });
+}
+
+// dy, x; mean, gain, slope, offset -> dy * gain + (x - mean) * slope + offset
+void norm_input_gradient(const Call& call) {
+  map_entries<2, 4>(call, [](const Vec* in, const Vec* c) LAYERKIT_INLINE_LAMBDA {
+    return in[0] * c[1] + ((in[1] - c[0]) * c[2] + c[3]);
+  });
+}
+
+// x; centre, gain, shift -> activation(z), with z = (x - centre) * gain + shift
+void activate(const Call& call) {
+  Activation(call.options, "activation").visit([&](const auto activation) {
+    map_entries<1, 3>(call, [=](const Vec* in, const Vec* c) LAYERKIT_INLINE_LAMBDA {
+      return activation((in[0] - c[0]) * c[1] + c[2]);
+    });
+  });
+}
+
+// dy, x; centre, gain, shift -> dy * activation'(z) * gain
+void activate_backward(const Call& call) {
+  Activation(call.options, "activation").visit([&](const auto activation) {
+    map_entries<2, 3>(call, [=](const Vec* in, const Vec* c) LAYERKIT_INLINE_LAMBDA {
+      return activation.backward((in[1] - c[0]) * c[1] + c[2], in[0]) * c[1];
+    });
+  });
+}
+
+LAYERKIT_KERNEL(norm_input_gradient);
+LAYERKIT_KERNEL(activate);
+LAYERKIT_KERNEL(activate_backward);
+
+}  // namespace
+}  // namespace layerkit
