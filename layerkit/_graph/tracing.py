@@ -40,7 +40,7 @@ class Walker:
         call is inlined, and effects are dropped. With `"meaning"` it also has the same derivatives,
         effects and shardings, so only a plain `jit` is inlined.
       accelerated: which form of an accelerated function to take.
-      keeps_whole: the calls of layerkit's ops that stay one equation even so.
+      keeps_whole: the calls, of layerkit's ops or of `jit`, that stay one equation even so.
     """
 
     keeps: Literal["values", "meaning"]
@@ -90,6 +90,8 @@ class Walker:
             return self._inline(branch, inputs[1:], equations, nodes)
         if name == "layerkit_op" and (self.keeps == "meaning" or self.keeps_whole(equation)):
             node.name = f"layerkit_{params['op'].__name__}"
+        elif name == "jit" and self.keeps == "meaning" and self.keeps_whole(equation):
+            pass
         elif name in _CALLS and (self.keeps == "values" or _is_plain_jit(equation)):
             first = len(nodes)
             outputs = self._inline(params[_CALLS[name]], inputs, equations, nodes)

@@ -8,7 +8,7 @@ import jax
 
 from layerkit._core.tables import table
 from layerkit._graph import sources
-from layerkit._graph.graph import Node
+from layerkit._graph.graph import Node, Value
 from layerkit._graph.tracing import Walker
 from layerkit.acceleration import execution, state
 from layerkit.acceleration.replacement import Replacement
@@ -25,7 +25,7 @@ class Row(NamedTuple):
 
 
 class Report(tuple[Row, ...]):
-    """A row for each layer, in the order in which they run."""
+    """A row for each layer, in the order in which they run, and then one for each fusion."""
 
     def __str__(self) -> str:
         rows = [(*row[:3], "replaced" if row.replaced else f"left: {row.reason}") for row in self]
@@ -63,14 +63,21 @@ def report(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report
 
     def note(layer: Replacement, reason: str | None) -> None:
         if layer.kind:
-            x = (layer.inputs or layer.subject.inputs)[0]
-            described = f"{x.dtype}[{','.join(map(str, x.shape))}]"
+            described = _type((layer.inputs or layer.subject.inputs)[0])
             rows[layer.last] = Row(
                 layer.kind, described, _place(layer.subject), not reason, reason or ""
             )
 
-    jax.make_jaxpr(lambda *a: list(map(as_array, Rewriter(note).run(graph, a))))(*call.arrays)
+    def note_fusion(description: str, node: Node) -> None:
+        rows[node] = Row(f"fused: {description}", _type(node.inputs[0]), _place(node), True, "")
+
+    rewriter = Rewriter(note, note_fusion)
+    jax.make_jaxpr(lambda *a: list(map(as_array, rewriter.run(graph, a))))(*call.arrays)
     return Report(rows.values())
+
+
+def _type(value: Value) -> str:
+    return f"{value.dtype}[{','.join(map(str, value.shape))}]"
 
 
 def _place(node: Node) -> str:

@@ -1,21 +1,85 @@
-"""Replaces the products and gathers of `jax.image.resize`, one axis at a time.
+"""Replaces the products and gathers of `jax.image.resize`.
 
 They are known by the values of their weights and indices, so any other kernel or offset stays.
 """
 
 import dataclasses
-import functools
+import itertools
 import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from layerkit._graph import numbers
-from layerkit._graph.graph import Node
+from layerkit._graph.graph import Node, Value
 from layerkit.acceleration.replacement import Replacement
 from layerkit.acceleration.views import View
 from layerkit.conv3d.resizing import gradient, taps
 from layerkit.conv3d.resizing.definition import ResampleSpec
+
+
+class _Step(NamedTuple):
+    """Resamples `axis`, unless `spec` is None, and then transposes by `order`."""
+
+    spec: ResampleSpec | None
+    axis: int
+    order: Sequence[int]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Resize:
+    """Runs the steps of one resize. One pass serves the axes that are neighbours in memory."""
+
+    steps: tuple[_Step, ...]
+
+    def __call__(self, view: View) -> View:
+        axes, specs = list(range(len(view.shape))), dict[int, ResampleSpec]()
+        for spec, axis, order in self.steps:
+            specs |= {axes[axis]: spec} if spec else {}
+            axes = [axes[each] for each in order]
+        stored = [axis for axis in view.order if view.shape[axis] > 1 or axis in specs]
+        for is_resized, run in itertools.groupby(stored, specs.__contains__):
+            if is_resized:
+                view = _resample(view, {axis: specs[axis] for axis in run})
+        return view.transpose(axes)
+
+
+def joined(layers: Sequence[Replacement], consumers: Mapping[Value, Node]) -> list[Replacement]:
+    """Joins each resize along one axis with those of the same kind that lead to it."""
+    by_output = {layer.last.output: layer for layer in layers}
+    for layer in layers:
+        if not isinstance(layer.run, _Resize):
+            continue
+        value, moves = layer.inputs[0], list[Node]()
+        while value in consumers and (node := value.made_by("transpose")):
+            value, moves = node.inputs[0], [node, *moves]
+        earlier = by_output.get(value) if value in consumers else None
+        if earlier is None or not isinstance(earlier.run, _Resize):
+            continue
+        between = (_Step(None, 0, node.params["permutation"]) for node in moves)
+        if _can_share_a_pass(steps := (*earlier.run.steps, *between, *layer.run.steps)):
+            covers = [*earlier.covers, earlier.last, *moves]
+            by_output[layer.last.output] = dataclasses.replace(
+                earlier, last=layer.last, run=_Resize(steps), covers=covers
+            )
+    return list(by_output.values())
+
+
+def _can_share_a_pass(steps: Sequence[_Step]) -> bool:
+    axes, resized = list(range(len(steps[0].order))), []
+    for spec, axis, order in steps:
+        resized += [axes[axis]] if spec else []
+        axes = [axes[each] for each in order]
+    kinds = {(step.spec.method, step.spec.transposed) for step in steps if step.spec}
+    return len(kinds) == 1 and len(set(resized)) == len(resized) <= 3
+
+
+def _resize_of(spec: ResampleSpec, rank: int, axis: int, place: int) -> _Resize:
+    """Resamples `axis`, which the equation's output has at `place`."""
+    others = [each for each in range(rank) if each != axis]
+    return _Resize((_Step(spec, axis, [*others[:place], axis, *others[place:]]),))
 
 
 def find_linear(node: Node) -> Replacement | None:
@@ -32,7 +96,7 @@ def find_linear(node: Node) -> Replacement | None:
         spec = None if matrix is None else _linear(np.moveaxis(matrix, contracted[1 - side][0], 0))
         if spec and all(x.shape):
             place = 0 if side else len(x.shape) - 1
-            run = functools.partial(_run, spec, contracted[side][0], place)
+            run = _resize_of(spec, len(x.shape), contracted[side][0], place)
             return Replacement("linear resize", node, node, [x], run)
     return None
 
@@ -71,23 +135,22 @@ def find_nearest(node: Node) -> Replacement | None:
     if known is None or not np.array_equal(known[:, 0], np.arange(size).repeat(length // size)):
         return None
     spec = ResampleSpec("nearest-exact", (1, 1, size), (1, 1, length))
-    return Replacement("nearest resize", node, node, [x], functools.partial(_run, spec, axis, axis))
-
-
-def _run(spec: ResampleSpec, axis: int, place: int, view: View) -> View:
-    """Resamples `axis`, which the equation's output has at `place`."""
-    order = view.order
-    x, at = view.transpose(order).array(), order.index(axis)
-    shape = (
-        *x.shape[:at],
-        spec.size[2] if spec.transposed else spec.output_size[2],
-        *x.shape[at + 1 :],
+    return Replacement(
+        "nearest resize", node, node, [x], _resize_of(spec, len(x.shape), axis, axis)
     )
-    if x.ndim == 5 and 1 <= at <= 3:
-        sizes = (shape[1:4], x.shape[1:4]) if spec.transposed else (x.shape[1:4], shape[1:4])
-        y = gradient.resample(dataclasses.replace(spec, size=sizes[0], output_size=sizes[1]), x)
-    else:
-        lines = x.reshape(math.prod(x.shape[:at]), 1, 1, x.shape[at], -1)
-        y = gradient.resample(spec, lines).reshape(shape)
-    axes = [each for each in range(x.ndim) if each != axis]
-    return View.of(y).untranspose(order).transpose([*axes[:place], axis, *axes[place:]])
+
+
+def _resample(view: View, specs: Mapping[int, ResampleSpec]) -> View:
+    """Resamples up to three axes that are neighbours in memory, as those of one volume."""
+    order, ones = view.order, (1,) * (3 - len(specs))
+    spec = dataclasses.replace(
+        next(iter(specs.values())),
+        size=(*ones, *(each.size[2] for each in specs.values())),
+        output_size=(*ones, *(each.output_size[2] for each in specs.values())),
+    )
+    before = math.prod(view.shape[axis] for axis in order[: order.index(next(iter(specs)))])
+    x = view.transpose(order).array().reshape(before, *ones, *(view.shape[a] for a in specs), -1)
+    y = gradient.resample(spec, x)
+    lengths = dict(zip(specs, y.shape[1 + len(ones) : 4], strict=True))
+    shape = [lengths.get(axis, view.shape[axis]) for axis in order]
+    return View.of(y).reshape(shape).untranspose(order)

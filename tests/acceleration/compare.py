@@ -40,7 +40,13 @@ def assert_same(function, *args, tolerance=5e-5):
 
 
 def replaced(function, *args):
-    return [row.layer for row in report(function, *args) if row.replaced]
+    layers = [row.layer for row in report(function, *args) if row.replaced]
+    return [layer for layer in layers if not layer.startswith("fused")]
+
+
+def fused(function, *args):
+    layers = [row.layer for row in report(function, *args)]
+    return [layer.removeprefix("fused: ") for layer in layers if layer.startswith("fused")]
 
 
 def lowered(function, *args):

@@ -133,7 +133,7 @@ def test_norms(make, layers):
 
 
 @pytest.mark.parametrize(
-    "after", [jax.nn.leaky_relu, lambda y: y * jax.nn.sigmoid(y.max((1, 2), keepdims=True))]
+    "after", [lambda y: y * jnp.sin(y), lambda y: y * jax.nn.sigmoid(y.max((1, 2), keepdims=True))]
 )
 def test_a_norm_whose_result_is_read_twice_is_computed_once(after):
     def function(x, scale, shift):
@@ -195,9 +195,9 @@ def shifted(x):
 @pytest.mark.parametrize(
     ("function", "layers"),
     [
-        (resize((12, 7), "linear"), ["linear resize"] * 2),
+        (resize((12, 7), "linear"), ["linear resize"]),
         (resize((4, 5), "linear", antialias=False), ["linear resize"]),
-        (resize((12, 15), "nearest"), ["nearest resize"] * 2),
+        (resize((12, 15), "nearest"), ["nearest resize"]),
         (resize((4, 5), "linear"), []),
         (resize((12, 5), "cubic"), []),
         (resize((9, 5), "nearest"), []),

@@ -1,5 +1,6 @@
 """Replaces a run of scales and shifts by one op, whose gradient takes its sums in one pass."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -16,12 +17,13 @@ from layerkit._graph.axes import varying_axes
 from layerkit._graph.graph import Graph, Node, Value
 from layerkit.acceleration.norms.rows import FEWEST_ROWS, backend, choose_rows, keep_shape, without
 from layerkit.acceleration.replacement import DeclinedError, Replacement
-from layerkit.acceleration.views import Factor, View
+from layerkit.acceleration.views import Factor, Layout, View
 from layerkit.norm import gradient
 from layerkit.norm.definition import NormSpec
 
 Array = jax.Array
 
+KIND = "norm scaling"
 # No norm has more steps, and a declined run is evaluated by recursion.
 _LONGEST_RUN = 16
 
@@ -57,7 +59,7 @@ def find(graph: Graph, ends: Container[Value]) -> Iterator[Replacement]:
             covered.update(nodes)
             scale = functools.partial(_scale, backend(), tuple(run.values()))
             inputs = [source, *operands.values()]
-            yield Replacement("norm scaling", nodes[0], last, inputs, scale, nodes[:-1])
+            yield Replacement(KIND, nodes[0], last, inputs, scale, nodes[:-1])
 
 
 def _step(node: Node) -> _Step | None:
@@ -75,9 +77,31 @@ def _step(node: Node) -> _Step | None:
     return None
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Scaling:
+    """A run as a norm over the `rows` of its input's memory, in `shape`. It is seen by `layout`."""
+
+    statistics: tuple[Array, ...]
+    shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    rows: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    layout: Layout = dataclasses.field(metadata={"static": True})
+
+
 def _scale(backend: Backend, steps: Sequence[_Step], x: View, *operands: View) -> View:
-    view = x = x.expanded()
+    x = x.expanded()
+    norm = _as_norm(steps, x.memory.shape, x.layout, *operands)
+    data = x.memory.reshape(norm.shape)
+    y = gradient.normalize(NormSpec(norm.rows, 0.0, backend), data, *norm.statistics, None)
+    return View(y, norm.layout)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _as_norm(
+    steps: Sequence[_Step], memory: tuple[int, ...], seen: Layout, *operands: View
+) -> _Scaling:
+    # The volume itself is no argument, or the op that made it could not be fused with this norm.
+    view = x = View(jnp.zeros(memory, np.float32), seen)
     pending, arranged = iter(operands), []
     for step in steps:
         if step.small is None:
@@ -106,10 +130,8 @@ def _scale(backend: Backend, steps: Sequence[_Step], x: View, *operands: View) -
         jnp.broadcast_to(each, kept).reshape(without(own_shape, rows))
         for each in _combine(arithmetic, constants)
     )
-    spec, unit_variance = NormSpec(rows, 0.0, backend), jnp.ones(gain.shape, np.float32)
-    data = x.memory.reshape(own_shape)
-    y = gradient.normalize(spec, data, centre, unit_variance, gain, shift, None)
-    return View(y, view.layout)
+    unit_variance = jnp.ones(gain.shape, np.float32)
+    return _Scaling((centre, unit_variance, gain, shift), own_shape, rows, view.layout)
 
 
 def _combine(steps: Sequence[_Step], constants: Sequence[Array]) -> tuple[Array, Array, Array]:

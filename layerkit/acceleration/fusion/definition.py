@@ -1,0 +1,136 @@
+"""The fused ops, as the plain composites that they stand for."""
+
+import dataclasses
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from layerkit._core.arguments import accumulator_type
+from layerkit.conv3d.convolution import gradient as convolutions
+from layerkit.conv3d.convolution.definition import ConvSpec
+from layerkit.norm.definition import NormSpec
+
+Array = jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Activation:
+    """One that the kernels have (`csrc/activation.h`).
+
+    A ramp is ReLU or leaky ReLU. The ways to write those differ in the derivative at zero.
+    """
+
+    kind: Literal["identity", "ramp", "gelu", "gelu_tanh", "silu"] = "identity"
+    slope: float = 0.0
+    slope_at_zero: float = 0.0
+
+    def __bool__(self) -> bool:
+        return self.kind != "identity"
+
+    def __str__(self) -> str:
+        return self.kind if self.kind != "ramp" else "leaky relu" if self.slope else "relu"
+
+    @property
+    def is_gated(self) -> bool:
+        """Whether it takes an exponential, which costs more than a pass over memory."""
+        return self.kind not in ("identity", "ramp")
+
+    def __call__(self, z: Array) -> Array:
+        if self.kind == "silu":
+            return jax.nn.silu(z)
+        if self.kind != "ramp":
+            return jax.nn.gelu(z, approximate=self.kind == "gelu_tanh") if self else z
+        # A product with a slope of zero would turn −∞ into NaN.
+        rest = self.slope * z if self.slope else lax.stop_gradient(jnp.maximum(z, 0))
+        if self.slope_at_zero != self.slope:
+            rest = lax.select(z == 0, self.slope_at_zero * z, rest)
+        return lax.select(z > 0, z, rest)
+
+
+class Affine(NamedTuple):
+    """`(x − centre)·gain + shift`. Each has the shape of a norm's statistics, in float32."""
+
+    centre: Array
+    gain: Array
+    shift: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class ActivateSpec:
+    activation: Activation
+    # Along its axes, the affine map is the same.
+    norm: NormSpec
+
+
+@dataclasses.dataclass(frozen=True)
+class FusedSpec:
+    conv: ConvSpec
+    transposed: bool
+    before: Activation
+    after: Activation
+
+    @property
+    def of_input(self) -> ActivateSpec:
+        """The affine map of a convolution's input has a row for each sample."""
+        return ActivateSpec(self.before, NormSpec((1, 2, 3), 0.0, self.conv.backend))
+
+    @property
+    def of_output(self) -> ActivateSpec:
+        return ActivateSpec(self.after, NormSpec((0, 1, 2, 3), 0.0, self.conv.backend))
+
+
+class Operands(NamedTuple):
+    x: Array
+    affine: Affine | None
+    kernel: Array
+    scale: Array | None
+    bias: Array | None
+    residual: Array | None
+
+
+def _mapped(spec: ActivateSpec, x: Array, affine: Affine | None) -> Array:
+    z = x.astype(accumulator_type(x.dtype))
+    if affine is None:
+        return z
+    centre, gain, shift = map(spec.norm.spread, affine)
+    return (z - centre) * gain + shift
+
+
+def activate(spec: ActivateSpec, x: Array, affine: Affine | None) -> Array:
+    return spec.activation(_mapped(spec, x, affine)).astype(x.dtype)
+
+
+def _through_activation(spec: ActivateSpec, dy: Array, x: Array, affine: Affine | None) -> Array:
+    z = _mapped(spec, x, affine)
+    return jax.jvp(spec.activation, [z], [dy.astype(z.dtype)])[1]
+
+
+def activate_backward(spec: ActivateSpec, dy: Array, x: Array, affine: Affine | None) -> Array:
+    dz = _through_activation(spec, dy, x, affine)
+    return (dz if affine is None else dz * spec.norm.spread(affine.gain)).astype(x.dtype)
+
+
+def gradient_sums(spec: ActivateSpec, dy: Array, x: Array, affine: Affine) -> tuple[Array, Array]:
+    """`Σ dz` and `Σ dz·(x − centre)`."""
+    dz, axes = _through_activation(spec, dy, x, affine), spec.norm.axes
+    return dz.sum(axes), (dz * (x.astype(dz.dtype) - spec.norm.spread(affine.centre))).sum(axes)
+
+
+def fused_conv(spec: FusedSpec, operands: Operands) -> Array:
+    """`after(conv(before(affine(x)), kernel)·scale + bias + residual)`."""
+    x, affine, kernel, scale, bias, residual = operands
+    layer = convolutions.transpose if spec.transposed else convolutions.conv
+    z = layer(spec.conv, activate(spec.of_input, x, affine), kernel, None)
+    z = z.astype(accumulator_type(x.dtype))
+    if scale is not None:
+        z *= spec.of_output.norm.spread(scale)
+    if bias is not None:
+        z += spec.of_output.norm.spread(bias)
+    return spec.after(z if residual is None else z + residual).astype(x.dtype)
+
+
+def kernel_grad(spec: FusedSpec, x: Array, affine: Affine | None, dy: Array) -> Array:
+    volumes = activate(spec.of_input, x, affine), dy
+    return convolutions.kernel_grad(spec.conv, *volumes[:: -1 if spec.transposed else 1])

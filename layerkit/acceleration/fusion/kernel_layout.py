@@ -1,0 +1,59 @@
+"""Takes a kernel from PyTorch's layout, which is Equinox's too, to layerkit's.
+
+XLA's own transpose would take longer than the convolution of a wide layer.
+"""
+
+import functools
+import itertools
+import math
+
+import jax
+
+from layerkit._core import dispatch
+from layerkit._core.autodiff import differentiable
+from layerkit._core.dispatch import Backend
+from layerkit._core.native import Library
+from layerkit._graph.graph import Node
+
+Array = jax.Array
+
+# A smaller kernel stays in the cache, where any order of reading is quick.
+_FEWEST_WEIGHTS = 1 << 14
+
+
+def as_reversal(transpose: Node) -> tuple[int, int, int] | None:
+    """The shape in which this transpose reverses three axes, if it does and is large."""
+    shape = transpose.inputs[0].shape
+    moved = [axis for axis in transpose.params["permutation"] if shape[axis] > 1]
+    ranks = [sorted(moved).index(axis) for axis in moved]
+    # Axes that stay neighbours count as one.
+    runs = [
+        [moved[place] for place in run]
+        for _, run in itertools.groupby(range(len(moved)), lambda place: ranks[place] - place)
+    ]
+    if len(runs) not in (2, 3) or runs != sorted(runs)[::-1] or math.prod(shape) < _FEWEST_WEIGHTS:
+        return None
+    last, *middle, first = (math.prod(shape[axis] for axis in run) for run in runs)
+    return first, math.prod(middle), last
+
+
+def _definition(_: Backend, x: Array) -> Array:
+    return x.transpose()
+
+
+def _native(library: Library, _: Backend, x: Array) -> Array:
+    return library.call("reverse_axes", [jax.ShapeDtypeStruct(x.shape[::-1], x.dtype)], x)[0]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _reverse_axes(backend: Backend, x: Array) -> Array:
+    """y[c, b, a] = x[a, b, c], which is its own transpose."""
+    return dispatch.run(backend, _definition, _native, backend, x, takes_half_types=True)
+
+
+reverse_axes = differentiable(_reverse_axes, _definition)
+
+_reverse_axes.defvjp(
+    lambda backend, x: (reverse_axes(backend, x), None),
+    lambda backend, _, dy: (reverse_axes(backend, dy),),
+)

@@ -1,0 +1,117 @@
+"""The fused ops as calls of the C++ kernels in `csrc/conv` and `csrc/norm`."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from layerkit._core.native import Library, Options
+from layerkit.acceleration.fusion.definition import (
+    ActivateSpec,
+    Activation,
+    Affine,
+    FusedSpec,
+    Operands,
+)
+from layerkit.conv3d.convolution import native as convolutions
+
+Array = jax.Array
+
+
+def fused_conv(library: Library, spec: FusedSpec, operands: Operands) -> Array:
+    x, affine, kernel, scale, bias, residual = operands
+    shape = convolutions.output_shape(spec.conv, x, kernel, transposed=spec.transposed)
+    of_samples = _present(x, _stacked(affine), residual)
+    options = {
+        **convolutions.options(spec.conv),
+        **_reading("input", spec.before, affine),
+        **_named("output_activation", spec.after),
+        "has_residual": residual is not None,
+        "has_scale": scale is not None,
+    }
+    return library.call(
+        "conv_transpose" if spec.transposed else "conv",
+        [jax.ShapeDtypeStruct(shape, x.dtype)],
+        *of_samples,
+        *_present(kernel, convolutions.or_zeros(bias, shape), scale),
+        options=options,
+        sample_inputs=len(of_samples),
+    )[0]
+
+
+def kernel_grad(
+    library: Library, spec: FusedSpec, x: Array, affine: Affine | None, dy: Array
+) -> Array:
+    """A transposed convolution's input takes the place of a convolution's output."""
+    prepared = _present(x, _stacked(affine))
+    inputs = [dy, *prepared] if spec.transposed else [*prepared, dy]
+    result = convolutions.kernel_type(library, spec.conv, *(x, dy)[:: -1 if spec.transposed else 1])
+    reading = _reading("dy" if spec.transposed else "x", spec.before, affine)
+    return library.call(
+        "conv_kernel_grad",
+        [result],
+        *inputs,
+        options={**convolutions.options(spec.conv), **reading},
+        batch_axes=([0] * len(inputs), [None]),
+    )[0]
+
+
+def activate(library: Library, spec: ActivateSpec, x: Array, affine: Affine | None) -> Array:
+    return _on_matrices(library, "activate", spec, [x], affine)[0].reshape(x.shape)
+
+
+def activate_backward(
+    library: Library, spec: ActivateSpec, dy: Array, x: Array, affine: Affine | None
+) -> Array:
+    return _on_matrices(library, "activate_backward", spec, [dy, x], affine)[0].reshape(x.shape)
+
+
+def gradient_sums(
+    library: Library, spec: ActivateSpec, dy: Array, x: Array, affine: Affine
+) -> list[Array]:
+    sums = _on_matrices(library, "activated_gradient_sums", spec, [dy, x], affine)
+    return [each.reshape(-1, *affine.gain.shape).sum(0) for each in sums]
+
+
+def _on_matrices(
+    library: Library, kernel: str, spec: ActivateSpec, arrays: list[Array], affine: Affine | None
+) -> list[Array]:
+    """Calls a kernel on `(samples, rows, columns)`. The norm's axes are neighbours: the rows."""
+    x, axes = arrays[-1], spec.norm.axes
+    columns = math.prod(x.shape[axes[-1] + 1 :]) if affine else 1
+    samples = math.prod(x.shape[: axes[0]]) if affine else 1
+    # Where all samples share the map, each device's part counts as one.
+    parts = math.gcd(x.shape[0], library.devices) if samples == 1 else 1
+    identity = [np.full((1, 1), value, np.float32) for value in (0, 1, 0)]
+    statistic = jax.ShapeDtypeStruct((samples * parts, columns), np.float32)
+    inputs = [array.reshape(samples * parts, -1, columns) for array in arrays]
+    inputs += [
+        jnp.broadcast_to(each.reshape(samples, columns), statistic.shape)
+        for each in affine or identity
+    ]
+    is_sum = kernel.endswith("sums")
+    results = [statistic] * 2 if is_sum else [jax.ShapeDtypeStruct(inputs[0].shape, x.dtype)]
+    batch_axes = [0] * len(inputs), [0] * len(results)
+    options = _named("activation", spec.activation)
+    return list(library.call(kernel, results, *inputs, options=options, batch_axes=batch_axes))
+
+
+def _present(*arrays: Array | None) -> list[Array]:
+    return [array for array in arrays if array is not None]
+
+
+def _stacked(affine: Affine | None) -> Array | None:
+    return None if affine is None else jnp.stack(affine, 1)
+
+
+def _reading(volume: str, activation: Activation, affine: Affine | None) -> Options:
+    return {
+        f"{volume}_has_affine": affine is not None,
+        **_named(f"{volume}_activation", activation),
+    }
+
+
+def _named(name: str, activation: Activation) -> Options:
+    slopes = np.array([activation.slope, activation.slope_at_zero], np.float32)
+    return {name: activation.kind, f"{name}_slopes": slopes.view(np.uint32).tolist()}

@@ -1,0 +1,237 @@
+"""What is fused, what only resembles it, and that either means what it meant."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen as nn
+from jax import lax
+
+from layerkit import accelerate
+from layerkit.conv3d import conv3d
+from layerkit.norm import group_norm
+from layerkit.relevance import explain
+from tests.acceleration.compare import assert_same, count, fused, lowered, with_gradients
+from tests.support import assert_close, normal
+
+X, KERNEL, SCALE = normal((2, 5, 6, 4), (3, 3, 4, 4), (1, 1, 1, 4))
+NUMBERS = "NHWC", "HWIO", "NHWC"
+
+
+def conv(x, kernel, strides=(1, 1)):
+    return lax.conv_general_dilated(x, kernel / 4, strides, "SAME", dimension_numbers=NUMBERS)
+
+
+def up(x, kernel):
+    return lax.conv_transpose(x, kernel, (2, 2), "SAME")
+
+
+def frozen(x, scale):
+    return (x - scale / 2) * scale + scale**2
+
+
+def norm(x, scale, axes=(1, 2)):
+    return jax.nn.standardize(x, axes) * scale + scale**2
+
+
+def skip(x, k, s):
+    a = nn.leaky_relu(norm(x, s))
+    return conv(jnp.concatenate([conv(a, k), a], -1), jnp.concatenate([k, -k], 2))
+
+
+def own_layers(x, k, s):
+    a = nn.relu(group_norm(x[:, None], s.ravel(), s.ravel(), num_groups=2))
+    return conv3d(a, k[None])
+
+
+def returned_too(x, k, s):
+    a = nn.relu(norm(x, s))
+    return conv(a, k), a
+
+
+CHAINS = {
+    "a frozen block": (
+        lambda x, k, s: nn.relu(frozen(conv(x, k) + s, s) + x),
+        ["convolution + norm + sum + relu"],
+    ),
+    "two branches": (
+        lambda x, k, s: frozen(conv(x, k), s) + frozen(conv(x, -k[:1]), 2 * s),
+        ["convolution + norm", "convolution + norm + sum"],
+    ),
+    "a batch norm": (
+        lambda x, k, s: conv(nn.relu(norm(x, s, (0, 1, 2))), k, (2, 1)),
+        ["norm + relu + convolution"],
+    ),
+    "before a transpose": (
+        lambda x, k, s: nn.silu(up(nn.leaky_relu(norm(x, s), 0.2), k)),
+        ["norm + leaky relu + convolution + silu"],
+    ),
+    "an expansion": (
+        lambda x, k, s: x + conv(nn.gelu(conv(norm(x, s), k), False), k[:1, :1]),
+        ["norm + convolution", "gelu + convolution + sum"],
+    ),
+    "a costly activation before a wide window": (
+        lambda x, k, s: conv(nn.gelu(norm(x, s)), k),
+        ["norm + gelu_tanh"],
+    ),
+    "a skip connection": (
+        skip,
+        ["norm + leaky relu + convolution", "norm + leaky relu + concatenation + convolution"],
+    ),
+    "layerkit's own layers": (own_layers, ["norm + relu + convolution"]),
+    "an activation that is returned": (returned_too, ["norm + relu"]),
+    "a sum that is read twice": (lambda x, k, s: (nn.relu(y := conv(x, k)), y + x), []),
+    "a scale for each sample": (
+        lambda x, k, s: frozen(conv(x, k), jnp.concatenate([s, -s])),
+        [],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_chains(name):
+    function, expected = CHAINS[name]
+    assert fused(function, X, KERNEL, SCALE) == expected
+    assert_same(function, X, KERNEL, SCALE)
+
+
+def block(x, k, s):
+    h = conv(nn.gelu(conv(nn.leaky_relu(norm(x, s)), k), False), k[:1, :1])
+    return nn.relu(frozen(h, s) + x)
+
+
+def test_second_derivatives_tangents_and_vmap():
+    def measures(function):
+        def penalty(*args):
+            return jnp.square(jax.grad(lambda *a: jnp.sin(function(*a)).sum())(*args)).sum()
+
+        args = X, KERNEL, SCALE
+        mapped = jax.vmap(with_gradients(function), (None, None, 0))
+        return (
+            jax.grad(penalty, (0, 1, 2))(*args),
+            jax.jvp(function, args, args),
+            mapped(X, KERNEL, np.stack([SCALE, -SCALE])),
+        )
+
+    assert_close(*jax.jit(lambda: [measures(accelerate(block)), measures(block)])(), 1e-4)
+
+
+def test_a_fused_model_is_explained_as_the_plain_one():
+    def model(x):
+        return CHAINS["a frozen block"][0](x, KERNEL, SCALE).mean((1, 2))
+
+    assert_close(
+        *(jax.jit(lambda x, f=f: explain(f, x).relevance)(X) for f in (accelerate(model), model))
+    )
+
+
+def test_a_batch_that_is_split_over_devices():
+    x = jax.device_put(X, jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "n"), jax.P("n")))
+
+    def function(x, k, s):
+        return nn.gelu(norm(skip(x, k, s), s, (0, 1, 2)))
+
+    step = jax.jit(with_gradients(accelerate(function))).lower(x, KERNEL, SCALE).compile()
+    assert "all-gather" not in step.as_text()
+    assert_close(step(x, KERNEL, SCALE), jax.jit(with_gradients(function))(X, KERNEL, SCALE), 5e-5)
+
+
+@jax.custom_jvp
+def straight_through(x):
+    return jnp.maximum(x, 0)
+
+
+straight_through.defjvp(lambda x, t: (straight_through(*x), t[0]))
+
+ACTIVATIONS = {
+    "relu": (nn.relu, "relu"),
+    "maximum": (lambda z: jnp.maximum(0, z), "relu"),
+    "leaky": (nn.leaky_relu, "leaky relu"),
+    "PyTorch's leaky": (lambda z: jnp.where(z > 0, z, z * -1.5), "leaky relu"),
+    "gelu": (lambda z: nn.gelu(z, False), "gelu"),
+    "gelu by erf": (lambda z: z * (1 + lax.erf(z / np.float32(2**0.5))) / 2, "gelu"),
+    "gelu by tanh": (nn.gelu, "gelu_tanh"),
+    "silu": (nn.silu, "silu"),
+    "straight through": (straight_through, None),
+    "another threshold": (lambda z: jnp.maximum(z, 0.1), None),
+    "zero for NaN": (lambda z: jnp.where(z > 0, z, 0), None),
+    "quick gelu": (lambda z: z * nn.sigmoid(1.702 * z), None),
+    "a frozen gate": (lambda z: z * lax.stop_gradient(nn.sigmoid(z)), None),
+}
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activations_keep_their_slopes_at_zero(name):
+    activation, word = ACTIVATIONS[name]
+
+    def function(x, k, s):
+        return conv(activation(x * s + s), k[:1, :1])
+
+    x = np.round(X)
+    assert (
+        fused(function, x, KERNEL, SCALE)
+        == [" + ".join(filter(None, ["norm", word, "convolution"]))][: bool(word)]
+    )
+    # With scales of a few bits, the kernels and XLA agree on which entries are exactly zero.
+    assert_same(function, x, KERNEL, np.round(4 * SCALE + 0.5) / 4)
+
+
+@pytest.mark.parametrize("name", ["relu", "leaky", "gelu", "gelu by tanh", "silu"])
+def test_activations_over_their_whole_range(name, instruction_set):
+    activation, _ = ACTIVATIONS[name]
+    z = np.float32([*np.linspace(-12, 12, 1999), -1e30, 1e30, -100, 100, np.inf, -np.inf, np.nan])
+    one = np.full((1, 1, 1, 1), 4, np.float32)
+    ours = jax.jit(accelerate(lambda z: activation(conv(z, one))))(z.reshape(1, 1, -1, 1))
+    with jax.enable_x64(True):
+        np.testing.assert_allclose(ours.ravel(), activation(np.float64(z)), 1e-6, 2e-7)
+
+
+def odd_block(x, k, s):
+    x = nn.leaky_relu(group_norm(x, s, s, num_groups=1))
+    h = nn.silu(group_norm(conv3d(x, k), s, s, num_groups=len(s)))
+    return nn.relu(conv3d(nn.gelu(conv3d(h, k[:1, :1, :1]), False), k[:1, :1, :1]) + h)
+
+
+@pytest.mark.parametrize("plan", ["direct", ""])
+@pytest.mark.parametrize("channels", [19, 32])
+def test_the_kernels_on_odd_shapes(channels, plan, instruction_set, monkeypatch):
+    monkeypatch.setenv("LAYERKIT_DEBUG_FORCE_PLAN", plan)
+    x, k, s = normal((2, 3, 9, 14, channels), (3, 3, 3, channels, channels), (channels,))
+    forms = with_gradients(accelerate(odd_block)), with_gradients(odd_block)
+    assert_close(*jax.jit(lambda *args: [form(*args) for form in forms])(x, k / 8, s), 1e-4)
+
+
+def test_half_types_are_fused_as_they_are():
+    def function(x, k):
+        return nn.relu(conv(nn.relu(x), k) + x)
+
+    args = X.astype(jnp.bfloat16), KERNEL.astype(jnp.bfloat16)
+    assert fused(function, *args) == ["relu + convolution + sum + relu"]
+    assert "2x1x5x6x4xf32" not in lowered(accelerate(function), *args)
+    assert_close(accelerate(function)(*args), function(*(np.float32(a) for a in args)), 2**-8)
+
+
+@pytest.mark.parametrize("shape", [(70, 33, 3, 3), (130, 129, 1, 1), (5, 40, 9, 10)])
+def test_a_kernel_in_pytorchs_layout(shape, instruction_set):
+    x, kernel = normal((1, shape[1], 4, 4), shape)
+
+    def function(x, kernel):
+        return lax.conv(x, kernel, (1, 1), "SAME")
+
+    assert "reverse_axes" in lowered(accelerate(function), x, kernel)
+    forms = with_gradients(accelerate(function)), with_gradients(function)
+    assert_close(*jax.jit(lambda *args: [form(*args) for form in forms])(x, kernel))
+
+
+def test_equinox_is_fused_across_its_layout():
+    layer, group = eqx.nn.Conv2d(4, 4, 3, key=jax.random.key(0)), eqx.nn.GroupNorm(2, 4)
+    function = jax.vmap(lambda x: layer(jax.nn.relu(group(layer(x.T)))))
+    assert fused(function, normal((2, 9, 8, 4))) == ["norm + relu + convolution"]
+
+
+def test_a_resize_of_three_axes_is_one_call():
+    def function(x):
+        return jax.image.resize(x[None], (1, 4, 9, 10, 4), "linear")
+
+    assert count("custom_call", lowered(accelerate(function), X)) == 1
