@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import numpy as np
 import torch.nn.functional as F
 from flax import linen as nn
 
@@ -10,6 +11,7 @@ from benchmarks import unet
 from benchmarks.convolutions import Size, label, triple
 from benchmarks.timing import Row
 from benchmarks.torch_peer import VECTOR, VOLUME, contenders, normal
+from layerkit import accelerate
 from layerkit.norm import group_norm
 
 
@@ -24,10 +26,26 @@ def in_groups(groups: int) -> tuple[Any, Any, Any]:
     return functools.partial(group_norm, num_groups=groups), stock, theirs
 
 
-def norm_row(kind: str, batch: int, size: Size, channels: int, norms: Any) -> Row:
+def with_relu(norms: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
+    """Stock Flax under `accelerate` is ours, since that is what fuses the two."""
+    _, stock, theirs = norms
+
+    def both(*args: Any) -> Any:
+        return nn.relu(stock(*args))
+
+    return accelerate(both), both, lambda *args: theirs(*args).relu_()
+
+
+def norm_row(
+    kind: str, batch: int, size: Size, channels: int, norms: Any, relu: bool = False
+) -> Row:
     def build() -> Any:
         inputs = normal((batch, *triple(size), channels), (channels,), (channels,))
-        return contenders(*norms, inputs, [VOLUME, VECTOR, VECTOR])
+        if not relu:
+            return contenders(*norms, inputs, [VOLUME, VECTOR, VECTOR])
+        # Rounding may put an entry at the kink on either side, so those have no gradient.
+        is_clear = np.abs(norms[0](*inputs)) > 1e-3
+        return contenders(*with_relu(norms), inputs, [VOLUME, VECTOR, VECTOR], is_clear)
 
     return Row(f"{kind}: {batch}, {label(size)}, {channels}", build)
 
@@ -37,4 +55,7 @@ ROWS = [
     norm_row("group norm, 8 groups", 4, 32, 32, in_groups(8)),
     norm_row("instance norm", 2, 48, 32, in_groups(32)),
     norm_row("instance norm", 1, (21, 37, 29), 108, in_groups(108)),
+    norm_row("group norm and ReLU", 4, 32, 32, in_groups(8), relu=True),
+    norm_row("instance norm and ReLU", 2, 48, 32, in_groups(32), relu=True),
+    norm_row("instance norm and ReLU", 1, (21, 37, 29), 108, in_groups(108), relu=True),
 ]

@@ -12,6 +12,7 @@ import re
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 
 from benchmarks import bench_volumes, unet
 from benchmarks.timing import ROUNDS, Contender
@@ -37,6 +38,14 @@ def gibibytes(field: str) -> float:
     return int(re.findall(rf"{field}:\s*(\d+) kB", status)[0]) / 2**20
 
 
+def peak_gibibytes(run: Callable[[], object]) -> float:
+    """The most that `run` adds to the resident memory."""
+    before = gibibytes("VmRSS")
+    pathlib.Path("/proc/self/clear_refs").write_text("5")
+    run()
+    return gibibytes("VmHWM") - before
+
+
 def unet_step(who: str, size: str) -> dict[str, float]:
     volume = (1, *[int(size)] * 3)
     weights, layouts = unet.parameters(width=16)
@@ -46,10 +55,8 @@ def unet_step(who: str, size: str) -> dict[str, float]:
     else:
         model = functools.partial(unet.forward, unet.TORCH)
         step = torch_steps(model, [x, *weights], [VOLUME, *layouts], cotangent)[who]
-    before = gibibytes("VmRSS")
-    pathlib.Path("/proc/self/clear_refs").write_text("5")
-    seconds = least_seconds(step, 4.0)
-    return {"seconds": seconds, "step": gibibytes("VmHWM") - before, "process": gibibytes("VmHWM")}
+    peak = peak_gibibytes(step.run)
+    return {"seconds": least_seconds(step, 4.0), "step": peak, "process": gibibytes("VmHWM")}
 
 
 def in_new_process(*args: str, **environment: str) -> dict[str, float]:

@@ -63,8 +63,13 @@ def torch_steps(
     return {name: contender(memory_format) for name, memory_format in FORMATS.items()}
 
 
-def contenders(ours: Any, stock: Any, theirs: Any, inputs: Any, layouts: Any) -> Any:
-    """Ours and the peers, for a `Row`: the same function in layerkit, stock JAX and PyTorch."""
-    (cotangent,) = normal(jax.eval_shape(ours, *inputs).shape, seed=1)
+def contenders(
+    ours: Any, stock: Any, theirs: Any, inputs: Any, layouts: Any, counted: Any = 1
+) -> Any:
+    """Ours and the peers, for a `Row`: the same function in layerkit, stock JAX and PyTorch.
+
+    Only the `counted` entries of the output have a gradient.
+    """
+    cotangent = counted * normal(jax.eval_shape(ours, *inputs).shape, seed=1)[0]
     peers = torch_steps(theirs, inputs, layouts, cotangent)
     return jax_step(ours, inputs, cotangent), peers | {"JAX": jax_step(stock, inputs, cotangent)}

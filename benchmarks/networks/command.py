@@ -1,14 +1,14 @@
-"""Times whole networks in stock Flax under `layerkit.accelerate`.
+"""Times whole networks under `layerkit.accelerate`: two in stock Flax, and five from PyTorch.
 
-Three tables: seven networks beside layerkit's own layers and the peers, a channels-first U-Net
-beside its channels-last twin, and the time that tracing takes.
+Four tables: the seven networks beside the peers, a channels-first U-Net beside its channels-last
+twin, the time that tracing takes, and the peak of memory.
 """
 
 import argparse
 from collections.abc import Sequence
 
 from benchmarks.__main__ import describe_machine
-from benchmarks.networks import comparison, layouts, tracing
+from benchmarks.networks import comparison, layouts, memory, tracing
 from benchmarks.timing import ROUNDS
 
 
@@ -24,5 +24,5 @@ def main(argv: Sequence[str] | None = None) -> None:
     options = parser.parse_args(argv)
 
     print(describe_machine())
-    for measurement in (comparison, layouts, tracing):
+    for measurement in (comparison, layouts, tracing, memory):
         measurement.print_table(options)

@@ -16,22 +16,17 @@ from benchmarks.networks.printing import Table, milliseconds
 from benchmarks.networks.results import check_agreement
 from benchmarks.timing import take_turns
 from benchmarks.torch_peer import normal
-from layerkit.interop import load_torch
+from layerkit.interop import from_torch, load_torch
 
 ACCELERATED, LAYERS, WHOLE_STEP, STOCK = "Accelerated", "layerkit's layers", "Whole step", "Stock"
 BEST_PEER = "Best peer"
-RATIOS = [
-    (ACCELERATED, LAYERS),
-    (BEST_PEER, ACCELERATED),
-    (WHOLE_STEP, LAYERS),
-    (STOCK, ACCELERATED),
-]
 # A network's time varies little, so a peer this many times behind the best one will not catch up.
 HOPELESS = 1.5
 
 
 def print_table(options):
     table, ratios = Table(), collections.defaultdict(list)
+    compared = [BEST_PEER, LAYERS] + [WHOLE_STEP] * options.whole_step + [STOCK] * options.stock
     for network in NETWORKS:
         for mode in steps.MODES:
             row = f"{network.name}, {mode}"
@@ -39,14 +34,16 @@ def print_table(options):
                 continue
             ours, theirs = _measure(row, network, mode == "training", options)
             gc.collect()
-            cells = {f"{name}, ms": milliseconds(seconds) for name, seconds in ours.items()}
-            cells["Peers, ms"] = ", ".join(f"{n} {milliseconds(t)}" for n, t in theirs.items())
             times = ours | {BEST_PEER: min(theirs.values(), default=math.nan)}
-            for over, under in RATIOS:
-                if over in times:
-                    name, ratio = f"{over} / {under.lower()}", times[over] / times[under]
-                    cells[name] = f"{ratio:.2f}"
-                    ratios[f"{name}, {mode}"].append(ratio)
+            cells = {
+                f"{ACCELERATED}, ms": milliseconds(ours[ACCELERATED]),
+                "Peers, ms": ", ".join(f"{n} {milliseconds(t)}" for n, t in theirs.items()),
+            }
+            for other in compared:
+                name = f"{other} / accelerated"
+                cells[name] = f"{times[other] / ours[ACCELERATED]:.2f}" if other in times else ""
+                if other in times:
+                    ratios[f"{name}, {mode}"].append(times[other] / ours[ACCELERATED])
             table.print(row, cells)
 
     summary = Table("Ratio")
@@ -63,14 +60,19 @@ def _measure(row, network, training, options):
     source, output_shape = _source(network, x, width)
     weights = normal(output_shape, seed=1)[0] if training else None
 
-    stock, _ = _twin(network, kits.Stock, source, x, width)
-    ours = {
-        ACCELERATED: steps.contender(stock, x, weights, around_model=steps.accelerated),
-        LAYERS: steps.contender(*_twin(network, kits.Layerkit, source, x, width), weights),
-    }
-    if options.whole_step:
-        ours[WHOLE_STEP] = steps.contender(stock, x, weights, around_step=steps.accelerated)
-    slow = {STOCK: steps.contender(stock, x, weights)} if options.stock else {}
+    slow = {}
+    if network.in_jax is None:
+        ours = {ACCELERATED: steps.contender(from_torch(source, x), x, weights, channel_axis=1)}
+    else:
+        stock, _ = _twin(network, kits.Stock, source, x, width)
+        ours = {
+            ACCELERATED: steps.contender(stock, x, weights, around_model=steps.accelerated),
+            LAYERS: steps.contender(*_twin(network, kits.Layerkit, source, x, width), weights),
+        }
+        if options.whole_step:
+            ours[WHOLE_STEP] = steps.contender(stock, x, weights, around_step=steps.accelerated)
+        if options.stock:
+            slow[STOCK] = steps.contender(stock, x, weights)
     theirs = peers.contenders(source, x, weights, without=tuple(options.without))
 
     check_agreement(row, theirs | ours | slow)

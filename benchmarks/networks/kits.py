@@ -5,12 +5,10 @@ Their arguments and defaults are PyTorch's. Both are channels-last.
 
 import functools
 
-import jax
 import numpy as np
 from flax import nnx
 
 import layerkit
-from layerkit.conv3d import resize3d
 
 EPSILON, MOMENTUM = 1e-5, 0.9
 
@@ -28,9 +26,9 @@ class Stock:
     def lift(self, array):
         return array
 
-    def conv(self, inputs, outputs, size, stride=1, *, groups=1, bias=True):
+    def conv(self, inputs, outputs, size, stride=1, *, bias=True):
         size = _each(size, self.axes)
-        options = {"padding": [n // 2 for n in size], "feature_group_count": groups}
+        options = {"padding": [n // 2 for n in size]}
         return nnx.Conv(inputs, outputs, size, stride, use_bias=bias, rngs=self.rngs, **options)
 
     def up_conv(self, inputs, outputs):
@@ -50,15 +48,6 @@ class Stock:
         size, stride, padding = ((each,) * self.axes for each in (size, stride, (padding, padding)))
         return lambda x: nnx.max_pool(x, size, stride, padding)
 
-    def avg_pool(self, size):
-        size = _each(size, self.axes)
-        return lambda x: nnx.avg_pool(x, size, size)
-
-    @staticmethod
-    def upsample(x):
-        batch, *size, channels = x.shape
-        return jax.image.resize(x, (batch, *(2 * n for n in size), channels), "linear")
-
 
 class Layerkit:
     """layerkit's layers. They take images and signals as volumes whose first axes have size one."""
@@ -73,9 +62,9 @@ class Layerkit:
     def _triple(self, value, fill=1):
         return (fill,) * (3 - self.axes) + _each(value, self.axes)
 
-    def conv(self, inputs, outputs, size, stride=1, *, groups=1, bias=True):
+    def conv(self, inputs, outputs, size, stride=1, *, bias=True):
         size, stride = self._triple(size), self._triple(stride)
-        options = {"padding": [n // 2 for n in size], "feature_group_count": groups}
+        options = {"padding": [n // 2 for n in size]}
         options |= {"use_bias": bias, "rngs": self.rngs}
         return layerkit.Conv3D(inputs, outputs, size, stride, **options)
 
@@ -86,22 +75,12 @@ class Layerkit:
     def batch_norm(self, features):
         return layerkit.BatchNorm(features, momentum=MOMENTUM, epsilon=EPSILON, rngs=self.rngs)
 
-    def group_norm(self, features, groups):
-        return layerkit.GroupNorm(features, groups, epsilon=EPSILON, rngs=self.rngs)
-
     def instance_norm(self, features):
         return layerkit.InstanceNorm(features, epsilon=EPSILON, rngs=self.rngs)
 
     def max_pool(self, size, stride, padding=0):
         options = {"strides": self._triple(stride), "padding": self._triple(padding, fill=0)}
         return layerkit.MaxPool3D(self._triple(size), **options)
-
-    def avg_pool(self, size):
-        return layerkit.AvgPool3D(self._triple(size))
-
-    @staticmethod
-    def upsample(x):
-        return resize3d(x, [2 * n for n in x.shape[1:4]])
 
 
 class Named(nnx.Module):

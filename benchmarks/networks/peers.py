@@ -18,18 +18,23 @@ CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 def contenders(model, x, weights, *, without=()):
     """Those that train if there are `weights` for the output, and otherwise those that infer."""
+    found = builders(model, x, weights)
+    return {name: build() for name, build in found.items() if not name.startswith(without)}
+
+
+def builders(model, x, weights):
     formats = {"PyTorch": torch.contiguous_format}
     if x.ndim in CHANNELS_LAST:
         formats["PyTorch channels-last"] = CHANNELS_LAST[x.ndim]
-    builders = {
+    found = {
         name: functools.partial(_pytorch, model, x, weights, memory_format)
         for name, memory_format in formats.items()
     }
     if weights is None:
         exported = functools.cache(lambda: _export(model, x))
-        builders["ONNX Runtime"] = lambda: _onnx_runtime(exported(), x)
-        builders["OpenVINO"] = lambda: _openvino(exported(), x)
-    return {name: build() for name, build in builders.items() if not name.startswith(without)}
+        found["ONNX Runtime"] = lambda: _onnx_runtime(exported(), x)
+        found["OpenVINO"] = lambda: _openvino(exported(), x)
+    return found
 
 
 def _pytorch(model, x, weights, memory_format):

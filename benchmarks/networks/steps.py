@@ -40,17 +40,17 @@ def step_function(model, *, training, around_model=as_it_is):
     return train if training else infer, parameters, statistics
 
 
-def contender(model, x, weights, *, around_model=as_it_is, around_step=as_it_is):
-    """For a channels-last model. `x` and `weights` are channels-first; no weights, no training."""
+def contender(model, x, weights, *, around_model=as_it_is, around_step=as_it_is, channel_axis=-1):
+    """`x` and `weights` are channels-first, whatever the model's axis. No weights, no training."""
     training = weights is not None
     step, *state = step_function(model, training=training, around_model=around_model)
-    inputs = jax.tree.map(lambda array: np.moveaxis(array, 1, -1), (x, weights))
+    inputs = jax.tree.map(lambda array: np.moveaxis(array, 1, channel_axis), (x, weights))
 
     def results(value):
         if not training:
-            return Results(np.moveaxis(value, -1, 1))
+            return Results(np.moveaxis(value, channel_axis, 1))
         (_, (output, statistics)), gradients = value
         holder = nnx.merge(nnx.graphdef(model), gradients, statistics)
-        return Results(np.moveaxis(output, -1, 1), torch_state_dict(holder))
+        return Results(np.moveaxis(output, channel_axis, 1), torch_state_dict(holder))
 
     return Contender(jitted(around_step(step), *state, *inputs).run, results)
