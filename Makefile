@@ -7,18 +7,24 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 SETS = $(BIN)/python -c 'from layerkit._core import native; print(*native.instruction_sets())'
 REPLAY = cmake -S . -DLAYERKIT_REPLAY=ON
 JAXLIB = $(shell $(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)')
+PYTEST = $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 JOBS = $(shell getconf _NPROCESSORS_ONLN)
 
-.PHONY: demo test test-slow lint docs bench gpu-programs sanitize aarch64
+.PHONY: demo test test-optimized test-slow lint docs bench gpu-programs sanitize aarch64
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/brain_mri.py $(ARGS)
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
+	$(PYTEST) --optimized=none --ignore=tests/examples $(ARGS)
+
+# The examples, which train, and a part of the other tests again, with the compiler that users get.
+test-optimized: $(VENV)/.has-test
+	$(PYTEST) -m 'optimized and not slow' $(ARGS)
 
 test-slow: $(VENV)/.has-slow
-	$(BIN)/python -m pytest -m slow $(ARGS)
+	$(PYTEST) -m slow --ignore=tests/interop $(ARGS)
+	PYTHONPATH=$(VENV)/transformers $(PYTEST) -m slow tests/interop $(ARGS)
 
 lint: $(VENV)/.has-test
 	$(BIN)/ruff check .
@@ -58,8 +64,9 @@ aarch64: build/calls
 # The kernel calls of the tests, random geometries among them, with results that the tests checked.
 build/calls: $(VENV)/.has-test
 	rm -rf $@ $@.new
-	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 -p tests.replay.record \
-		--record-to=$@.new -k "$$($(SETS) | cut -d' ' -f1)" tests/conv3d tests/norm tests/recurrent
+	$(PYTEST) --optimized=none -p tests.replay.record \
+		--record-to=$@.new -k "$$($(SETS) | cut -d' ' -f1)" tests/conv3d tests/norm tests/recurrent \
+		tests/acceleration/test_fusion.py
 	mv $@.new $@
 
 $(BIN)/python:
@@ -83,7 +90,8 @@ $(VENV)/.has-test: $(BUILD_INPUTS) | $(BIN)/python
 	touch $@ $(VENV)/.has-demo $(VENV)/.has-docs
 
 $(VENV)/.has-slow: $(VENV)/.has-test
-	$(BIN)/pip install transformers
+	@# It needs an older tokenizers than the examples do, so it gets a folder of its own.
+	$(BIN)/pip install --upgrade --target $(VENV)/transformers transformers
 	@# Only their data is used: a pretrained network, and a scan of a head.
 	$(BIN)/pip install --no-deps deepbet==1.0.2 pydeface==2.1.0
 	touch $@

@@ -50,9 +50,8 @@ def _select(name, monkeypatch):
 
 
 @pytest.fixture(autouse=True, scope="module")
-def _forget_compilations():
+def _freeze_garbage():
     """Or else every garbage collection walks all that earlier files traced."""
-    jax.clear_caches()
     gc.collect()
     gc.freeze()
 

@@ -2,7 +2,7 @@
 
 Half of the suite's time is compilation, and XLA's optimisations make a test three times as slow. So
 most tests run without them. `--optimized=all` runs every test with them, and `-m optimized` selects
-the tests that have them by default.
+the tests that have them by default. `make test` and `make test-optimized` run the two kinds apart.
 """
 
 import os
@@ -73,9 +73,8 @@ class Switch:
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items):
-        """Runs a file's optimised tests together, so that the caches are cleared once."""
-        files = {path: index for index, path in enumerate(dict.fromkeys(i.path for i in items))}
-        items.sort(key=lambda item: (files[item.path], self.wants(item)))
+        """Runs the optimised tests together, so that the caches are cleared once."""
+        items.sort(key=self.wants)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item):

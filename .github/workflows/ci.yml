@@ -38,7 +38,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - run: make test ARGS=--optimized=all
+      - run: make test test-optimized
 
   wheel:
     strategy:
