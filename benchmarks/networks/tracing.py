@@ -32,7 +32,8 @@ def print_table(options):
         layers = 3 * sum(depths) + 2
         for mode, training in {"forward": False, "with gradients": True}.items():
             row = f"Tracing ResNet-{layers}, {mode}"
-            if not re.search(options.pattern, row):
+            # JAX's own time for a gradient grows with the square of the depth, and would hide ours.
+            if not re.search(options.pattern, row) or (training and layers > 50):
                 continue
             model = nnx.eval_shape(functools.partial(resnet, depths))
             seconds = functools.partial(_seconds, model, training)

@@ -36,16 +36,14 @@ def find(graph: Graph) -> Iterator[Replacement]:
     consumers = graph.sole_consumers()
     for node in graph.nodes:
         match = _gated(node, consumers) if node.name in _GATES else _ramp(node)
-        if match and len(match[1].shape) > 1 and all(match[1].shape):
+        if match and _suits(match[1]) and match[1].aval == match[2].output.aval:
             activation, x, last, covers = match
-            if x.aval == last.output.aval and x.dtype in (
-                np.float32,
-                np.float16,
-                jax.dtypes.bfloat16,
-            ):
-                yield Replacement(
-                    None, last, last, [x], functools.partial(_run, activation), covers
-                )
+            yield Replacement(None, last, last, [x], functools.partial(_run, activation), covers)
+
+
+def _suits(x: Value) -> bool:
+    is_volume = len(x.shape) > 1 and all(x.shape) and not x.aval.weak_type
+    return is_volume and x.dtype in (np.float32, np.float16, jax.dtypes.bfloat16)
 
 
 def _run(activation: Activation, x: View) -> View:
@@ -94,7 +92,7 @@ def _is_relu(node: Node) -> bool:
     if _maximum_with_zero(body.nodes[0]) is not body.inputs[0]:
         return False
     aval = node.inputs[0].aval
-    if not node.output.has_type(np.floating) and node.output.dtype != jax.dtypes.bfloat16:
+    if not _suits(node.inputs[0]):
         return False
     try:
         jaxpr = jax.make_jaxpr(calls.derivative(node, [0]))([aval], [aval])

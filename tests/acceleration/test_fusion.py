@@ -117,6 +117,16 @@ def test_second_derivatives_tangents_and_vmap():
     assert_close(*jax.jit(lambda: [measures(accelerate(block)), measures(block)])(), 1e-4)
 
 
+def test_a_model_that_is_accelerated_twice():
+    def function(x, k, s):
+        return returned_too(x, k, s), block(x, k, s)
+
+    forms = function, accelerate(accelerate(function))
+    assert_close(
+        *jax.jit(lambda *a: [with_gradients(f)(*a) for f in forms])(X, KERNEL, SCALE), 5e-5
+    )
+
+
 def test_a_fused_model_is_explained_as_the_plain_one():
     def model(x):
         return CHAINS["a frozen block"][0](x, KERNEL, SCALE).mean((1, 2))

@@ -41,7 +41,8 @@ def in_pytorch(name, x, size, dy):
 @given(size=sizes, output_size=sizes)
 @example(size=(3, 4, 5), output_size=(6, 8, 10))
 @example(size=(40, 2, 6), output_size=(3, 37, 2))
-def test_values_and_gradients_are_pytorchs(name, size, output_size):
+def test_values_and_gradients_are_pytorchs(name, size, output_size, implementation, monkeypatch):
+    monkeypatch.setenv("LAYERKIT_IMPLEMENTATION", "xla" if implementation == "xla" else "")
     x, dy = normal((2, *size, 3), (2, *output_size, 3))
     ours = output_and_gradients(lambda x: METHODS[name][0](x, output_size), (x,), dy)
     assert_close(ours, in_pytorch(name, x, output_size, dy))

@@ -45,6 +45,9 @@ def is_op(node: Node | None, *names: str) -> bool:
     """Whether it is one of these ops, and a kernel can serve it."""
     if node is None or node.name not in names or node.params["mapped"]:
         return False
+    # In a model that is accelerated twice, an activation may have a norm fused in already.
+    if node.name == ACTIVATION and len(node.inputs) > 1:
+        return False
     spec = node.params["spec"]
     backend = (spec.norm if node.name == ACTIVATION else spec).backend
     return backend.implementation != "xla" and all(all(v.shape) for v in node.inputs)

@@ -37,7 +37,7 @@ def as_reversal(transpose: Node) -> tuple[int, int, int] | None:
     return first, math.prod(middle), last
 
 
-def _definition(_: Backend, x: Array) -> Array:
+def _reversed(_: Backend, x: Array) -> Array:
     return x.transpose()
 
 
@@ -48,10 +48,10 @@ def _native(library: Library, _: Backend, x: Array) -> Array:
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _reverse_axes(backend: Backend, x: Array) -> Array:
     """y[c, b, a] = x[a, b, c], which is its own transpose."""
-    return dispatch.run(backend, _definition, _native, backend, x, takes_half_types=True)
+    return dispatch.run(backend, _reversed, _native, backend, x, takes_half_types=True)
 
 
-reverse_axes = differentiable(_reverse_axes, _definition)
+reverse_axes = differentiable(_reverse_axes, _reversed)
 
 _reverse_axes.defvjp(
     lambda backend, x: (reverse_axes(backend, x), None),

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from layerkit._core.arguments import accumulator_type
+from layerkit._core.dispatch import Backend, choose_backend
 from layerkit.conv3d.resizing import taps
 from layerkit.conv3d.resizing.taps import Taps
 
@@ -32,6 +33,10 @@ class ResampleSpec:
     output_size: tuple[int, ...]
     align_corners: bool = False
     transposed: bool = False
+    # What serves float32 and the half types.
+    backend: Backend = dataclasses.field(
+        default_factory=lambda: choose_backend("resize3d", None, np.float32)
+    )
 
     @property
     def copies(self) -> bool:

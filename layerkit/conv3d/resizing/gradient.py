@@ -18,9 +18,9 @@ def _resample(spec: ResampleSpec, x: jax.Array) -> jax.Array:
 
     The gradient is a resampling too, which gathers where JAX's own would scatter.
     """
-    obstacle = None if jnp.issubdtype(x.dtype, jnp.floating) else "labels are copied as they are"
+    has_kernel = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize <= 4
     return dispatch.run(
-        dispatch.choose_backend("resize3d", None, x.dtype, obstacle=obstacle),
+        spec.backend if has_kernel else dispatch.Backend("resize3d", "xla"),
         definition.resample,
         native.resample,
         spec,
