@@ -128,8 +128,8 @@ class Elements {
   Type type_ = Type::kFloat32;
 };
 
-// A result of 4 MiB would leave the last cache before it is read, beside the arrays that made it.
+// A result of 8 MiB would leave the last cache before it is read, beside the arrays that made it.
 // It is stored past the caches, which spares reading each line first.
-inline bool is_worth_streaming(const Tensor& result) { return result.size() >= 1 << 20; }
+inline bool is_worth_streaming(const Tensor& result) { return result.size() >= 1 << 21; }
 
 }  // namespace layerkit
