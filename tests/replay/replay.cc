@@ -9,13 +9,20 @@
 #include <iostream>
 #include <string>
 
-#include "elements.h"
+#include "kernel.h"
 
 namespace layerkit {
 namespace {
 
 // Relative to a result's largest entry. Another vector width may choose another algorithm.
 constexpr double kTolerance = 1e-4;
+
+float from_float16(uint32_t bits) {
+  const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+  float size = std::ldexp(fraction + (exponent > 0 ? 1024.0f : 0.0f), std::max(exponent, 1) - 25);
+  if (exponent == 31) size = fraction ? NAN : INFINITY;
+  return bits >> 15 ? -size : size;
+}
 
 struct Array {
   char kind;
@@ -29,10 +36,16 @@ struct Array {
             : kind == 'h' ? Type::kFloat16
                           : Type::kOther};
   }
+  // Not by elements.h, whose inline functions the linker would share between vector widths.
   std::vector<float> floats() {
     std::vector<float> values(tensor().size());
-    const Elements elements(tensor());
-    for (size_t at = 0; at < values.size(); ++at) values[at] = elements.load(at, 1)[0];
+    for (size_t at = 0; at < values.size(); ++at) {
+      uint32_t bits = 0;
+      std::memcpy(&bits, &bytes[at * (kind == 'f' ? 4 : 2)], kind == 'f' ? 4 : 2);
+      if (kind == 'b') bits <<= 16;
+      std::memcpy(&values[at], &bits, sizeof bits);
+      if (kind == 'h') values[at] = from_float16(bits);
+    }
     return values;
   }
 };

@@ -118,8 +118,12 @@ def _run(
 def _compute(step: Step, operands: list[Array], values: Values) -> list[Array]:
     node, signal = step.node, step.signals[0]
     output = values[node.output]
-    is_magnitude = node.name == "abs" and is_complex(signal)
-    if node.name in _LINEAR or is_magnitude or (node.name == "div" and signal is node.inputs[0]):
+    if node.name == "abs" and is_complex(signal):
+        # A projection on the value's own direction. Some versions of JAX give `abs` a second
+        # derivative of NaN at zero.
+        direction = values[signal] / jnp.where(output == 0, 1, output)
+        return [(jnp.conj(direction) * operands[0]).real]
+    if node.name in _LINEAR or (node.name == "div" and signal is node.inputs[0]):
         return node.bind(operands)
     if node.name in COPIES:
         return operands[:1]
