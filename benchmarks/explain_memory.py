@@ -11,7 +11,8 @@ import torch
 from flax import nnx
 
 import layerkit
-from benchmarks.networks import kits, segresnet
+from benchmarks.networks import catalogue, kits
+from benchmarks.networks.segresnet import SegResNet
 from layerkit.interop import from_torch
 from layerkit.relevance import explain
 
@@ -28,11 +29,11 @@ JOBS = {
 def network(kind, size, width):
     """The model, and the shape of its input."""
     if kind == "from_torch":
-        source = segresnet.in_torch(CHANNELS, width).eval()
+        source = catalogue.segresnet(CHANNELS, width).eval()
         return from_torch(source, torch.zeros(1, CHANNELS, 8, 8, 8)), (1, CHANNELS, *[size] * 3)
     is_stock = kind == "Flax, accelerated"
     kit = kits.Stock if is_stock else kits.Layerkit
-    model = nnx.eval_shape(lambda: segresnet.in_jax(kit(3), CHANNELS, width))
+    model = nnx.eval_shape(lambda: SegResNet(kit(3), CHANNELS, width))
     return layerkit.accelerate(model) if is_stock else model, (1, *[size] * 3, CHANNELS)
 
 

@@ -5,10 +5,12 @@ Their arguments and defaults are PyTorch's. Both are channels-last.
 
 import functools
 
+import jax
 import numpy as np
 from flax import nnx
 
 import layerkit
+from layerkit.conv3d import resize3d
 
 EPSILON, MOMENTUM = 1e-5, 0.9
 
@@ -48,6 +50,11 @@ class Stock:
         size, stride, padding = ((each,) * self.axes for each in (size, stride, (padding, padding)))
         return lambda x: nnx.max_pool(x, size, stride, padding)
 
+    @staticmethod
+    def upsample(x):
+        batch, *size, channels = x.shape
+        return jax.image.resize(x, (batch, *(2 * n for n in size), channels), "linear")
+
 
 class Layerkit:
     """layerkit's layers. They take images and signals as volumes whose first axes have size one."""
@@ -75,12 +82,19 @@ class Layerkit:
     def batch_norm(self, features):
         return layerkit.BatchNorm(features, momentum=MOMENTUM, epsilon=EPSILON, rngs=self.rngs)
 
+    def group_norm(self, features, groups):
+        return layerkit.GroupNorm(features, groups, epsilon=EPSILON, rngs=self.rngs)
+
     def instance_norm(self, features):
         return layerkit.InstanceNorm(features, epsilon=EPSILON, rngs=self.rngs)
 
     def max_pool(self, size, stride, padding=0):
         options = {"strides": self._triple(stride), "padding": self._triple(padding, fill=0)}
         return layerkit.MaxPool3D(self._triple(size), **options)
+
+    @staticmethod
+    def upsample(x):
+        return resize3d(x, [2 * n for n in x.shape[1:4]])
 
 
 class Named(nnx.Module):

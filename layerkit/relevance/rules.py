@@ -21,6 +21,7 @@ from jax.typing import ArrayLike
 
 from layerkit._core import arguments
 from layerkit.relevance import shares
+from layerkit.relevance.scheduling import after
 from layerkit.relevance.shares import Contributions, LayerMap, Linear, negative, positive
 
 Array = jax.Array
@@ -176,6 +177,8 @@ class Gamma:
 
         z = layer.output(shares.contributions(linear, [(layer.x, layer.kernel)]))
         above = layer.where(z > 0).share(layer.part(up, down), up(layer.bias), self.stabilizer)
+        # One half at a time holds fewer arrays as large as the output.
+        layer = layer._replace(kernel=after(above, layer.kernel))
         below = layer.where(z < 0).share(layer.part(down, up), down(layer.bias), self.stabilizer)
         return above + below
 
