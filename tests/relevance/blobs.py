@@ -75,7 +75,21 @@ def group_norm(rngs):
     return plain_network(lambda: (layerkit.GroupNorm(WIDTH, 2, rngs=rngs), nnx.relu), rngs)
 
 
-CLASSIFIERS = [densenet, preactivation_resnet, batch_norm_after_relu, instance_norm, group_norm]
+def instance_norm_with_pools(rngs):
+    """Its logits come from a pointwise convolution before the mean, as SqueezeNet's do."""
+
+    def block(inputs):
+        norm = nnx.InstanceNorm(WIDTH, rngs=rngs)
+        return conv(inputs, WIDTH, rngs), norm, nnx.gelu, layerkit.MaxPool3D(2)
+
+    layers = *block(1), *block(WIDTH), layerkit.Conv3D(WIDTH, 2, 1, rngs=rngs)
+    return nnx.Sequential(*layers, lambda x: x.mean((1, 2, 3)))
+
+
+CLASSIFIERS = [
+    *(densenet, preactivation_resnet, batch_norm_after_relu),
+    *(instance_norm, instance_norm_with_pools, group_norm),
+]
 
 
 def unet(rngs):

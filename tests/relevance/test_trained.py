@@ -1,6 +1,6 @@
 """Explanations of trained networks, one for each place and kind of norm, where the answer is known.
 
-The cases that are expected to fail are limits of the method, which docs/faithfulness.md describes.
+The case that is expected to fail is a limit of the method, which docs/faithfulness.md describes.
 """
 
 import functools
@@ -13,9 +13,6 @@ from layerkit.relevance import Epsilon, explain, pointing_game
 from tests.relevance import blobs
 
 SEEDS = [0, pytest.param(1, marks=pytest.mark.slow), pytest.param(2, marks=pytest.mark.slow)]
-# These networks tell a blob by the norm's standard deviation, which `explain` holds constant.
-# Which seeds do so depends on the rounding during training, and so on the CPU.
-DECIDE_BY_DEVIATION = [blobs.instance_norm, blobs.group_norm]
 trained = functools.cache(blobs.train)
 
 
@@ -38,17 +35,16 @@ def explained(build, seed, rules):
 def test_the_peak_lies_in_the_blob(seed, build, rules, least, request):
     relevance, output, mask = explained(build, seed, rules)
     assert np.mean(output.argmax(-1) == 1) >= 0.95
-    if build in DECIDE_BY_DEVIATION:
+    if build is blobs.group_norm and seed == 2:
+        # This one tells a blob by its groups' standard deviation, which `explain` holds constant.
         request.applymarker(pytest.mark.xfail(reason="the blob may get the wrong sign"))
     assert hit_rate(relevance, mask) >= least
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("build", DECIDE_BY_DEVIATION)
-def test_the_largest_relevance_of_either_sign_lies_in_the_blob(build):
-    """Over three seeds, since rounding alone moves one seed's rate by several points."""
-    runs = [explained(build, seed, None) for seed in range(3)]
-    assert np.mean([hit_rate(np.abs(relevance), mask) for relevance, _, mask in runs]) >= 0.9
+@pytest.mark.parametrize("seed", SEEDS)
+def test_under_group_norm_the_largest_relevance_of_either_sign_lies_in_the_blob(seed):
+    relevance, _, mask = explained(blobs.group_norm, seed, None)
+    assert hit_rate(np.abs(relevance), mask) >= 0.9
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -15,6 +15,7 @@ from layerkit.relevance.engine import (
     errors,
     folding,
     normalizers,
+    pooled_norms,
     products,
     prototypes,
     roles,
@@ -43,6 +44,7 @@ class Classifier:
         self.nodes = graph.nodes
         self.lowerings = {normalizers.lowering(v) for node in graph.nodes for v in node.outputs}
         self.similarities, self.trails = prototypes.similarities(graph)
+        self.pooled = pooled_norms.pooled_axes(graph)
         consumers = graph.sole_consumers()
         for value in self.similarities:
             # A prototype is no bias of the layer before it.
@@ -102,7 +104,7 @@ class Classifier:
         if node.name in BILINEAR:
             return self._matrix_product(node)
         if node.name in ("mul", "div"):
-            return _product(node)
+            return self._product(node)
         raise _refusal(node)
 
     def _shift(self, node: Node, affine: elementwise.Affine) -> Layer:
@@ -113,6 +115,18 @@ class Classifier:
         if self.composite.norm_shift == "pass" or (conserving and not is_norm):
             return _pass("shift", "pass", node, [affine.source])
         return _layer("shift", "absorb", node, [affine.source], partial(treatments.shift, affine))
+
+    def _product(self, node: Node) -> Layer:
+        if pair := patterns.hypotenuse(node):
+            return _layer("hypot", "share", node, pair, partial(treatments.by_squares, pair))
+        kind, signals = products.signals(node)
+        # A shift that passes leaves its own share with the signal, where the deviation has no part.
+        if kind == "norm" and self.composite.norm_shift == "absorb":
+            pooled = self.pooled.get(node.output, set())
+            if found := pooled_norms.deviation(node, signals[0], pooled):
+                backward = partial(pooled_norms.share, node, signals[0], found)
+                return _layer(kind, "deviation", node, [*signals, *found.sources], backward)
+        return _pass(kind, "signal" if len(signals) == 1 else "half", node, signals)
 
     def _matrix_product(self, node: Node) -> Layer:
         if normalizers.normalizer(node):
@@ -197,13 +211,6 @@ def _move(node: Node) -> Layer:
     fills = node.name == "gather" and node.params["mode"].name == "FILL_OR_DROP"
     absorbs = fills or not all(value.dependent for value in operations.data(node))
     return _layer(kind if absorbs else None, "follow", node, inputs, backward)
-
-
-def _product(node: Node) -> Layer:
-    if pair := patterns.hypotenuse(node):
-        return _layer("hypot", "share", node, pair, partial(treatments.by_squares, pair))
-    kind, signals = products.signals(node)
-    return _pass(kind, "signal" if len(signals) == 1 else "half", node, signals)
 
 
 def _refusal(node: Node) -> ValueError:

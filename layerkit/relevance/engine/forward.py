@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from layerkit._core.sharding import partitioned
 from layerkit._graph import convolution, pooling, recurrence
 from layerkit._graph.evaluation import Evaluation
 from layerkit._graph.graph import Graph, Node, Value, scan_parts
 from layerkit._graph.operations import BILINEAR, COPIES, is_layout
 from layerkit.conv3d import max_pool3d
+from layerkit.conv3d.pooling import gradient as pools
 from layerkit.relevance.engine import roles
 from layerkit.relevance.scheduling import after
 
@@ -115,6 +117,8 @@ def run_widened(node: Node, arrays: Sequence[Array], *, exact: bool = False) -> 
     if node.name == "layerkit_resample":
         # Its jaxpr is traced for the model's type.
         return [node.bind([arrays[0].astype(node.output.dtype)])[0].astype(arrays[0].dtype)]
+    if node.name == "layerkit_max_pool" and arrays[0].dtype != node.output.dtype:
+        return list(partitioned(pools.max_pool, node.params["spec"], arrays[0]))
     if node.name == "scatter-add":
         # Its own combiner is traced for the model's type.
         operand, indices, updates = arrays

@@ -23,8 +23,8 @@ def _stays_whole(call: Any) -> bool:
     """
     op, dtype = call.params["op"], call.invars[0].aval.dtype
     is_resize = op is resample and call.params["spec"].method == "linear"
-    has_own_gradient = (op is max_pool or is_resize) and dtype in (np.float32, np.float64)
-    return op is add_rounding_error or has_own_gradient
+    is_pool = op is max_pool and jnp.issubdtype(dtype, jnp.floating)
+    return op is add_rounding_error or is_pool or (is_resize and dtype in (np.float32, np.float64))
 
 
 WALKER = Walker("values", keeps_whole=_stays_whole)
