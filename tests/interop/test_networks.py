@@ -18,7 +18,7 @@ from tests.interop.networks import NETWORKS, OTHERS, network  # noqa: E402
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Using padding='same'")]
 
 # In float32, a ReLU whose input is within rounding of zero flips, and moves their gradients.
-GRADIENTS_IN_FLOAT64 = {"DenseNet121", "SwinUNETR"}
+GRADIENTS_IN_FLOAT64 = {"DenseNet121", "SegResNet", "SwinUNETR"}
 PRETRAINED = {"ResNet18", "DistilBERT"}
 
 
