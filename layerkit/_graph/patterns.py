@@ -40,6 +40,13 @@ def source(value: Value, through: Collection[str] = COPIES) -> Value:
     return value
 
 
+def viewed(value: Value) -> Value:
+    """What a value is a view of. Unlike `source`, it steps back through constants too."""
+    while view := value.made_by(*VIEWS):
+        value = view.inputs[0]
+    return value
+
+
 def exponential(value: Value) -> Exponential | None:
     """Matches `exp(z)`, `exp2(z)` and `c ** z`."""
     if node := value.made_by("exp", "exp2"):
@@ -207,6 +214,4 @@ def exponent(node: Node) -> float | None:
 
 
 def _literal(value: Value) -> float | None:
-    while step := value.made_by(*VIEWS):
-        value = step.inputs[0]
-    return numbers.literal(value)
+    return numbers.literal(viewed(value))

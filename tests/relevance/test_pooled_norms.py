@@ -58,8 +58,8 @@ def gradient_times_input(model):
     return X * jax.jit(jax.grad(lambda x: model(x).sum()))(X)
 
 
-def assert_explained_as(model, reference, rules=RULES):
-    assert_close(explained(model, X, rules=rules).relevance, gradient_times_input(reference), 1e-3)
+def assert_explained_as(model, reference):
+    assert_close(explained(model, X, rules=RULES).relevance, gradient_times_input(reference), 1e-3)
 
 
 NORMS = {

@@ -44,8 +44,8 @@ class Classifier:
         self.nodes = graph.nodes
         self.lowerings = {normalizers.lowering(v) for node in graph.nodes for v in node.outputs}
         self.similarities, self.trails = prototypes.similarities(graph)
-        self.pooled = pooled_norms.pooled_axes(graph)
         consumers = graph.sole_consumers()
+        self.pooled = pooled_norms.pooled_axes(graph, consumers)
         for value in self.similarities:
             # A prototype is no bias of the layer before it.
             consumers.pop(self.trails[value].features, None)

@@ -259,9 +259,7 @@ def _is_power_of_gate(node: Node) -> bool:
     base = node.inputs[0]
     if base.dependent:
         return base.facts.role in GATES
-    while view := base.made_by(*patterns.VIEWS):
-        base = view.inputs[0]
-    curve = curves.curve(base)
+    curve = curves.curve(patterns.viewed(base))
     return bool(curve and curve.kind == "sigmoid")
 
 

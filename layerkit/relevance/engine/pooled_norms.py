@@ -6,7 +6,7 @@ With the deviation held constant, as in other norms, the lesion would get the wr
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -38,10 +38,9 @@ class Deviation(NamedTuple):
     sources: list[Value]
 
 
-def pooled_axes(graph: Graph) -> dict[Value, set[int]]:
+def pooled_axes(graph: Graph, consumers: Mapping[Value, Node]) -> dict[Value, set[int]]:
     """For each value, the axes that a pool takes away on every path from it to the outputs."""
     pooled: dict[Value, set[int]] = {value: set() for value in graph.outputs}
-    consumers = graph.sole_consumers()
     for node in reversed(graph.nodes):
         later = [pooled[value] for value in node.outputs if value.dependent and value in pooled]
         for value in node.dependents if later else ():
@@ -86,22 +85,20 @@ def _masked_axes(node: Node) -> set[int]:
     """A sum under a mask scores a region too. An activation's test of its own input is no mask."""
     axes: set[int] = set()
     for value in node.inputs if node.name in ("mul", "select_n") else ():
-        origin = value
-        while view := origin.made_by(*patterns.VIEWS):
-            origin = view.inputs[0]
-        if not (value.dependent or (origin.producer and origin.producer.dependents)):
+        origin = patterns.viewed(value).producer
+        if not (value.dependent or (origin and origin.dependents)):
             axes |= varying_axes(value)
     return axes
 
 
 def deviation(norm: Node, signal: Value, pooled: set[int]) -> Deviation | None:
     """That by which `norm` divides `signal`, if it is taken over pooled axes and no others."""
+    if not pooled:
+        return None
     (value,) = (each for each in norm.inputs if each is not signal)
     sums = [node for node in _history(value, 0).nodes if node.name == "reduce_sum"]
     shared = math.prod(norm.output.shape[axis] for axis in pooled - varying_axes(value))
-    if not (sums and pooled) or min(_size(node.output) for node in sums) * shared != _size(
-        norm.output
-    ):
+    if not sums or min(_size(node.output) for node in sums) * shared != _size(norm.output):
         return None
     return _history(value, max(_size(node.inputs[0]) for node in sums))
 

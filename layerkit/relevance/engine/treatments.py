@@ -78,10 +78,11 @@ def follow(node: Node, inputs: Sequence[Value], values: Values, relevance: Array
     if operations.is_reshape(node):
         return [relevance[0].reshape(inputs[0].shape)]
     function = as_function([node], inputs, [v for v in node.outputs if v.dependent], values)
-    arrays = [values.widened(value) for value in inputs]
     if node.name == "layerkit_max_pool":
         # Its kernel is chosen for the model's type, and serves a half type in float32 too.
         arrays = [values[inputs[0]].astype(jnp.promote_types(inputs[0].dtype, jnp.float32))]
+    else:
+        arrays = [values.widened(value) for value in inputs]
     outputs, transpose = jax.vjp(function, *arrays)
     parts = transpose([r.astype(y.dtype) for r, y in zip(relevance, outputs, strict=True)])
     return [part.astype(values.dtype) for part in parts]
