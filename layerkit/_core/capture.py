@@ -3,12 +3,13 @@
 That names their arrays, and lets a module change its own state without touching the user's.
 """
 
+import contextlib
 import dis
 import functools
 import itertools
 import operator
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -83,28 +84,31 @@ Rebuild = Callable[[dict[str, Any]], Any]
 class Finder:
     """Collects in `modules` the models that a callable refers to.
 
-    With `nnx_only`, those are all NNX objects, optimizers included, and nothing else.
+    With `only`, those are all objects that pass that test, callable or not, and nothing else.
     """
 
-    def __init__(self, *, nnx_only: bool = False) -> None:
+    def __init__(self, *, only: Callable[[Any], bool] | None = None) -> None:
         self.modules: dict[str, Any] = {}
-        self._nnx_only = nnx_only
-        self._is_module = is_nnx if nnx_only else _holds_arrays
-        self._seen: set[int] = set()
+        self._takes_any = only is not None
+        self._is_module = only or _holds_arrays
+        self._functions: dict[types.FunctionType, Rebuild | None] = {}
 
     def open(self, target: Any, name: str) -> Rebuild | None:
         """Finds the modules inside `target`. The result puts copies in their place."""
         if isinstance(target, types.MethodType) and self._is_module(target.__self__):
             owner = self._register(target.__self__, name)
             return lambda copies: types.MethodType(target.__func__, copies[owner])
-        if (self._nnx_only or callable(target)) and self._is_module(target):
+        if (self._takes_any or callable(target)) and self._is_module(target):
             return operator.itemgetter(self._register(target, name))
         if type(target) is functools.partial:
             return self._open_partial(target, name)
-        if isinstance(target, types.FunctionType) and id(target) not in self._seen:
-            self._seen.add(id(target))
-            return self._open_function(target)
-        return None
+        if not isinstance(target, types.FunctionType):
+            return None
+        if target not in self._functions:
+            # A function that refers to itself finds this entry, and the search ends.
+            self._functions[target] = None
+            self._functions[target] = self._open_function(target)
+        return self._functions[target]
 
     def open_all(self, targets: Mapping[str, Any]) -> dict[str, Rebuild]:
         opened = {name: self.open(target, name) for name, target in targets.items()}
@@ -146,28 +150,40 @@ class Finder:
             def in_scope(scope: dict[str, Any]) -> Model:
                 name, defaults = function.__name__, function.__defaults__
                 copy = types.FunctionType(code, scope, name, defaults, closure)
-                copy.__kwdefaults__ = function.__kwdefaults__
+                copy.__kwdefaults__, copy.__dict__ = function.__kwdefaults__, function.__dict__
                 return copy
 
-            if not module_level:
-                return in_scope(scope)
+            parts = _rebuilt(module_level, copies)
+            if not (parts and _writes_globals(code)):
+                return in_scope(_Overlay(scope, parts) if parts else scope)
 
-            @functools.wraps(function, updated=())
-            def call(*args: Any, **kwargs: Any) -> Any:
-                own = _Overlay(scope, _rebuilt(module_level, copies))
-                try:
-                    return in_scope(own)(*args, **kwargs)
-                finally:
-                    written = set(_global_names(code, "STORE_GLOBAL")) - set(module_level)
-                    scope.update({name: own[name] for name in written if name in own})
-
-            return call
+            # Other functions must see its writes at once, so it runs in the real globals.
+            return _standing_in(scope, parts)(in_scope(scope))
 
         return rebuild if local or module_level else None
 
 
+@contextlib.contextmanager
+def _standing_in(scope: dict[str, Any], copies: dict[str, Any]) -> Iterator[None]:
+    """Puts copies in the place of some globals. One that is assigned meanwhile stays so."""
+    originals = {name: scope[name] for name in copies if name in scope}
+    scope.update(copies)
+    try:
+        yield
+    finally:
+        scope.update({n: each for n, each in originals.items() if scope.get(n) is copies[n]})
+
+
+def _writes_globals(code: types.CodeType) -> bool:
+    written = _global_names(code, "STORE_GLOBAL") + _global_names(code, "DELETE_GLOBAL")
+    return bool(written) or "globals" in _global_names(code, "LOAD_GLOBAL")
+
+
 class _Overlay(dict[str, Any]):
-    """Globals in which some names stand for copies. The others are read from the real ones."""
+    """Globals in which some names stand for copies. The others are read from the real ones.
+
+    Unlike a change of the real globals, it is hidden from other threads.
+    """
 
     def __init__(self, scope: dict[str, Any], copies: dict[str, Any]) -> None:
         # Python itself reads the special names without asking `__missing__`.

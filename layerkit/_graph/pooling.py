@@ -8,12 +8,14 @@ import jax.numpy as jnp
 
 from layerkit._graph.graph import Node
 
-_GEOMETRY = ("window_dimensions", "window_strides", "padding")
+GEOMETRY = ("window_dimensions", "window_strides", "padding")
+# Those three for an axis that is left as it is.
+UNPOOLED = (1, 1, (0, 0))
 
 
 def pooled_axes(params: Mapping[str, Any]) -> list[int]:
-    settings = zip(*(params[key] for key in _GEOMETRY), strict=True)
-    return [axis for axis, setting in enumerate(settings) if setting != (1, 1, (0, 0))]
+    settings = zip(*(params[key] for key in GEOMETRY), strict=True)
+    return [axis for axis, setting in enumerate(settings) if setting != UNPOOLED]
 
 
 def obstacle(node: Node) -> str | None:
@@ -50,7 +52,7 @@ def pool(function: Callable[..., jax.Array], params: Mapping[str, Any], x: jax.A
 
 def _padding(params: Mapping[str, Any], shape: Sequence[int]) -> list[tuple[int, int]]:
     """The padding without what no window reaches, such as Equinox adds for `use_ceil`."""
-    settings = zip(shape, *(params[key] for key in _GEOMETRY), strict=True)
+    settings = zip(shape, *(params[key] for key in GEOMETRY), strict=True)
     return [
         (low, high if high < window else max(high - (low + size + high - window) % stride, 0))
         for size, window, stride, (low, high) in settings

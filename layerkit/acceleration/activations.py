@@ -9,6 +9,7 @@ import numpy as np
 from layerkit._graph import numbers
 from layerkit._graph.graph import Graph, Node, Value
 from layerkit.acceleration import calls
+from layerkit.acceleration.equations import WALKER
 from layerkit.acceleration.fusion import gradient
 from layerkit.acceleration.fusion.definition import ActivateSpec, Activation
 from layerkit.acceleration.norms.rows import backend
@@ -101,7 +102,7 @@ def _is_relu(node: Node) -> bool:
         return False
     if jaxpr.effects:
         return False
-    rule = calls.WALKER.graph(jaxpr)
+    rule = WALKER.graph(jaxpr)
     (x, tangent), (y, last) = rule.inputs, (value.producer for value in rule.outputs)
     choice = _choice_by_sign(last) if last else None
     if choice is None or y is None or y.inputs[0] is not x:

@@ -16,15 +16,15 @@ from jax.interpreters import ad
 from layerkit._core import versions
 from layerkit._core.identity import of_some
 from layerkit._graph.graph import Graph, Node
-from layerkit._graph.tracing import Walker, body_parameters
+from layerkit._graph.tracing import body_parameters
 from layerkit.acceleration import layout
+from layerkit.acceleration.equations import WALKER
 from layerkit.acceleration.views import Layout, View, as_array
 
 Array = jax.Array
 # How each of several arrays is seen, or None where it is seen as it is.
 Layouts = tuple[Layout | None, ...]
 
-WALKER = Walker("meaning", accelerated="faster")
 CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 
 

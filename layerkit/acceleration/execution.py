@@ -1,4 +1,4 @@
-"""Runs a traced call: as a part of an outer trace, or else compiled once for each program."""
+"""Traces a call, and runs it as a part of an outer trace, or compiled once for each program."""
 
 import dataclasses
 import functools
@@ -12,9 +12,9 @@ import numpy as np
 from jax.extend import core
 
 from layerkit._graph.graph import Graph, Node, Value
-from layerkit._graph.tracing import ACCELERATED, body_parameters
-from layerkit.acceleration import calls
-from layerkit.acceleration.calls import WALKER
+from layerkit._graph.tracing import body_parameters
+from layerkit.acceleration import calls, staging, state
+from layerkit.acceleration.equations import WALKER
 from layerkit.acceleration.rewriting import Rewriter
 from layerkit.acceleration.views import as_array
 
@@ -29,11 +29,15 @@ def is_staged() -> bool:
     return isinstance(jax.lax.iota(np.int32, 1), jax.core.Tracer)
 
 
-def has_symbolic_shapes(graph: Graph) -> bool:
-    return any(jax.export.is_symbolic_dim(n) for value in graph.values() for n in value.shape)
+def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`function(*args, **kwargs)`, accelerated."""
+    if jax.default_backend() != "cpu" and not is_staged():
+        return function(*args, **kwargs)
+    with state.traced(function, args, kwargs) as traced:
+        return traced.finish(_run(traced.jaxpr, traced.arrays))
 
 
-def run(jaxpr: Any, arrays: Sequence[Any]) -> list[Any]:
+def _run(jaxpr: Any, arrays: Sequence[Any]) -> list[Any]:
     """The jaxpr's outputs. One that merely hands on an input is that very object."""
     graph = WALKER.graph(jaxpr)
     given, outputs = dict(zip(graph.inputs, arrays, strict=True)), graph.outputs
@@ -45,27 +49,14 @@ def run(jaxpr: Any, arrays: Sequence[Any]) -> list[Any]:
             results = core.jaxpr_as_fun(jaxpr)(*arrays)
             return [results[index] for index in computed]
 
-        results = _for_any_platform(graph, arrays, original)
+        results = staging.stage(graph, arrays, original)
+    elif any(node.primitive.name == "check" for node in graph.nodes):
+        # Without `checkify`, one of its checks raises where it runs, and cannot be compiled.
+        results = list(map(as_array, Rewriter().run(graph, arrays)))
     else:
         results = _compiled(graph, given)
     each = iter(results)
     return [given[value] if value in given else jnp.asarray(next(each)) for value in outputs]
-
-
-def _for_any_platform(
-    graph: Graph, arrays: Sequence[Any], original: Callable[[], list[jax.Array]]
-) -> list[jax.Array]:
-    """Other platforms than the CPU get the function as it was."""
-    rewriter = Rewriter()
-    if has_symbolic_shapes(graph) or not rewriter.changes(graph):
-        return original()
-
-    def faster() -> list[jax.Array]:
-        return list(map(as_array, rewriter.run(graph, arrays)))
-
-    # JAX differentiates each branch twice, and does so from its cache if the branch is a `jit`.
-    with jax.named_scope(ACCELERATED):
-        return jax.lax.platform_dependent(cpu=jax.jit(faster), default=jax.jit(original))
 
 
 def _compiled(graph: Graph, given: dict[Value, Any]) -> list[jax.Array]:

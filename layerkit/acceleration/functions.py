@@ -1,19 +1,21 @@
-"""`accelerate`, and the three forms that its result takes."""
+"""`accelerate`, and the forms that its result takes."""
 
+import copy
+import copyreg
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 from flax import linen, nnx
 
-from layerkit.acceleration import execution, state
+from layerkit.acceleration import execution, torch_modules, twins
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# The methods by which a Linen or a Keras model runs as a pure function.
-_PURE_METHODS = ("apply", "stateless_call")
+_NAMES = "__name__", "__qualname__"
 
 
 def accelerate(function: Function) -> Function:
@@ -27,8 +29,12 @@ def accelerate(function: Function) -> Function:
         what is not an array is static. It is traced in every call, so put `jit` outside.
 
     Returns:
-      A callable with the same arguments and results. For an NNX module that is a module of the same
-      class and attributes, and for a pytree such as an Equinox module, a pytree of the same leaves.
+      A callable with the same arguments and results. For an NNX module or a Keras model, that is
+      one of the same class and attributes. For a pytree such as an Equinox module, it is a pytree
+      of the same leaves.
+
+    Raises:
+      TypeError: for a PyTorch module, which needs `layerkit.interop.from_torch`.
 
     Examples:
       >>> import jax.numpy as jnp
@@ -52,87 +58,106 @@ def accelerate(function: Function) -> Function:
             "variables. Accelerate the apply of the outermost module."
         )
     result: Any
+    if _is_keras(owner):
+        from layerkit.acceleration import keras_models
+
+        is_method = owner is not function
+        return (keras_models.accelerated_method if is_method else keras_models.accelerated)(
+            function
+        )
+    torch_modules.refuse_module("accelerate", function)
     if isinstance(function, nnx.Pytree):
-        # Whatever is done to either object later, such as `eval()`, is done to both.
-        result = _with_attributes(_accelerated_class(type(function)), vars(function))
+        result = twins.with_attributes(_accelerated_class(type(function)), vars(function))
     elif _is_function(function):
 
         @functools.wraps(function, updated=["__dict__"] if inspect.isfunction(function) else [])
         def result(*args: Any, **kwargs: Any) -> Any:
-            return _call(function, args, kwargs)
+            return execution.call(function, args, kwargs)
 
     else:
         result = _Accelerated(function)
     return result
 
 
+def _is_keras(target: Any) -> bool:
+    return isinstance(target, getattr(sys.modules.get("keras"), "Layer", ()))
+
+
 def _is_function(target: Any) -> bool:
     """A jitted function counts, since its `lower` and `trace` would pass `accelerate` by."""
-    is_wrapper = isinstance(target, functools.partial) or hasattr(target, "__wrapped__")
+    is_wrapper = isinstance(target, functools.partial) or (
+        hasattr(target, "__wrapped__") and hasattr(target, "lower")
+    )
     return (is_wrapper or inspect.isroutine(target)) and jax.tree_util.all_leaves([target])
-
-
-def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if jax.default_backend() != "cpu" and not execution.is_staged():
-        return function(*args, **kwargs)
-    with state.traced(function, args, kwargs) as call:
-        return call.finish(execution.run(call.jaxpr, call.arrays))
 
 
 @functools.cache
 def _accelerated_class(original: type) -> type:
-    """A subclass, so that the module's state keeps its paths, and its checkpoints still open."""
-    if "_unaccelerated" in vars(original):
+    """A subclass, so that the module's state keeps its paths, and its checkpoints still open.
+
+    Pickles refer to this function by its name.
+    """
+    if twins.is_twin_class(original):
         return original
+
+    def unaccelerated(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return original.__call__(self, *args, **kwargs)
 
     @functools.wraps(original.__call__)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return _call(lambda self, *a, **k: original.__call__(self, *a, **k), (self, *args), kwargs)
+        return execution.call(unaccelerated, (self, *args), kwargs)
 
     def reduce(self: Any, _: int) -> tuple[Any, ...]:
-        return accelerate, (_with_attributes(original, dict(vars(self))),)
+        return accelerate, (twins.with_attributes(original, dict(vars(self))),)
 
-    members = {"__call__": call, "__reduce_ex__": reduce, "_unaccelerated": None}
-    members |= {key: getattr(original, key) for key in ("__module__", "__qualname__", "__doc__")}
+    members = twins.names_of(original) | {"__call__": call, "__reduce_ex__": reduce}
     is_pytree = getattr(original, "_pytree__is_pytree", True)
-    return type(original)(original.__name__, (original,), members, pytree=is_pytree)
+    return _picklable(type(original))(original.__name__, (original,), members, pytree=is_pytree)
 
 
-def _with_attributes(kind: type, attributes: dict[str, Any]) -> Any:
-    module: Any = object.__new__(kind)
-    object.__setattr__(module, "__dict__", attributes)
-    return module
+@functools.cache
+def _picklable(metaclass: type) -> type:
+    """A graph definition holds its class, which `pickle` would look up by the original's name."""
 
+    def reduce(kind: type) -> Any:
+        is_twin = twins.is_twin_class(kind)
+        return (_accelerated_class, kind.__bases__) if is_twin else kind.__qualname__
 
-def _call_keras(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Keras keeps its state in variables of its own, where a trace must leave nothing behind."""
-    if not model.built:
-        return model(*args, **kwargs)
-    variables = model.non_trainable_variables
-    weights, before = ([v.value for v in each] for each in (model.trainable_variables, variables))
-    result, after = _call(model.stateless_call, (weights, before, *args), kwargs)
-    for variable, old, new in zip(variables, before, after, strict=True):
-        if new is not old:
-            variable.assign(new)
-    return result
+    own = type(metaclass.__name__, (metaclass,), {})
+    copyreg.pickle(own, reduce)
+    return own
 
 
 @jax.tree_util.register_pytree_node_class
 class _Accelerated:
     """A callable object, accelerated. It has the leaves and the attributes of that object."""
 
-    def __init__(self, function: Any) -> None:
-        self._function = function
+    _function: Any
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        is_keras = hasattr(self._function, "stateless_call")
-        return (_call_keras if is_keras else _call)(self._function, args, kwargs)
+    def __init__(self, function: Any) -> None:
+        object.__setattr__(self, "_function", function)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return execution.call(self._function, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
+        if name == "_function" or (name.startswith("__") and name not in _NAMES):
             raise AttributeError(name)
         attribute = getattr(self._function, name)
-        return accelerate(attribute) if name in _PURE_METHODS else attribute
+        # This is the method by which a Linen module runs.
+        return accelerate(attribute) if name == "apply" else attribute
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._function, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._function, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return accelerate, (self._function,)
+
+    def __copy__(self) -> "_Accelerated":
+        return _Accelerated(copy.copy(self._function))
 
     def __repr__(self) -> str:
         return f"accelerate({self._function!r})"

@@ -83,6 +83,18 @@ def permuted(params: dict[str, Any], order: Sequence[int], name: str) -> dict[st
     return params | changes
 
 
+def window_order(node: Node, view: View) -> list[int]:
+    """The order of axes in which to run a window: the memory's, as far as that keeps the winners.
+
+    The first of equal entries wins, so the axes that a window spans must stay in their order.
+    """
+    if node.name == "reduce_window_sum":
+        return view.order
+    window = node.params["window_dimensions"]
+    spanned = (axis for axis, size in enumerate(window) if size > 1)
+    return [next(spanned) if window[axis] > 1 else axis for axis in view.order]
+
+
 def _leader(held: Sequence[Any]) -> View:
     """The operand whose layout the others take: the largest, and of those one that has moved."""
 
@@ -138,7 +150,8 @@ def without(seen: Layout, axes: Sequence[int], memory: Any) -> View:
 
 
 def _in_memory_order(node: Node, held: Sequence[Any]) -> Sequence[Any]:
-    order = _leader(held).order
+    leader = _leader(held)
+    order = window_order(node, leader) if "window_dimensions" in node.params else leader.order
     operands = [
         View.of(each).transpose(order).array() if value.shape else as_array(each)
         for each, value in zip(held, node.inputs, strict=True)

@@ -1,6 +1,8 @@
 """Says what `accelerate` replaces in a function, what it leaves, and why."""
 
+import contextlib
 import os
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,8 +11,8 @@ import jax
 from layerkit._core.tables import table
 from layerkit._graph import sources
 from layerkit._graph.graph import Node, Value
-from layerkit._graph.tracing import Walker
-from layerkit.acceleration import execution, state
+from layerkit.acceleration import staging, state, torch_modules
+from layerkit.acceleration.equations import CautiousWalker
 from layerkit.acceleration.replacement import Replacement
 from layerkit.acceleration.rewriting import Rewriter
 from layerkit.acceleration.views import as_array
@@ -55,9 +57,12 @@ def report(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report
             f"report: function must be callable, got {type(function).__name__}. "
             "Pass the function first, and then its arguments."
         )
-    with state.traced(function, args, kwargs) as call:
-        graph = Walker("meaning", accelerated="original").graph(call.jaxpr)
-    if execution.has_symbolic_shapes(graph):
+    torch_modules.refuse_module("report", function)
+    # Outside this scope, a Keras model would keep the trace's values in its variables.
+    stateless = getattr(sys.modules.get("keras"), "StatelessScope", contextlib.nullcontext)
+    with stateless(), state.traced(function, args, kwargs) as call:
+        graph = CautiousWalker("meaning", accelerated="original").graph(call.jaxpr)
+    if staging.has_symbolic_shapes(graph):
         return Report([Row("all", "", "", False, "its shapes are symbolic")])
     rows: dict[Node, Row] = {}
 

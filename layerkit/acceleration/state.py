@@ -10,6 +10,7 @@ from flax import nnx
 
 from layerkit._core.capture import Finder, is_nnx
 from layerkit._core.ordering import order_of, restore_order
+from layerkit.acceleration import torch_modules
 
 
 class Call:
@@ -17,7 +18,7 @@ class Call:
 
     def __init__(self, tag: object, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         self._tag = tag
-        finder = Finder(nnx_only=True)
+        finder = Finder(only=is_nnx)
         rebuild = finder.open(function, "function")
         parts = finder.modules, function, args, kwargs
         (leaves, tree), order = jax.tree.flatten(parts, is_nnx), order_of(parts)
@@ -33,7 +34,9 @@ class Call:
             before = nnx.graphdef(copies)
             parts = jax.tree.unflatten(tree, _with_nnx(others, copies))
             modules, copy, args, kwargs = restore_order(parts, order)
-            result = (rebuild(modules) if rebuild else copy)(*args, **kwargs)
+            with torch_modules.advising(function, (args, kwargs)):
+                result = (rebuild(modules) if rebuild else copy)(*args, **kwargs)
+            torch_modules.refuse_call(function, (args, kwargs), result)
 
             results, self._result_tree = jax.tree.flatten(result, is_nnx)
             returned = list(filter(is_nnx, results))

@@ -37,6 +37,11 @@ class View:
     memory: Array
     layout: Layout = dataclasses.field(metadata={"static": True})
 
+    def __post_init__(self) -> None:
+        # A jaxpr hands back a constant without axes as a Python number.
+        if isinstance(self.memory, int | float | complex):
+            object.__setattr__(self, "memory", jnp.asarray(self.memory))
+
     @staticmethod
     def of(held: Any) -> "View":
         if isinstance(held, View):

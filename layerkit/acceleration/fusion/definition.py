@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from layerkit._core.arguments import accumulator_type
@@ -70,6 +71,11 @@ class FusedSpec:
     transposed: bool
     before: Activation
     after: Activation
+    # Another convolution goes on with its sums. In a half type, those could overflow or cancel.
+    is_partial: bool = False
+
+    def output_type(self, x: Array) -> np.dtype:
+        return accumulator_type(x.dtype) if self.is_partial else x.dtype
 
     @property
     def of_input(self) -> ActivateSpec:
@@ -122,13 +128,13 @@ def fused_conv(spec: FusedSpec, operands: Operands) -> Array:
     """`after(conv(before(affine(x)), kernel)·scale + bias + residual)`."""
     x, affine, kernel, scale, bias, residual = operands
     layer = convolutions.transpose if spec.transposed else convolutions.conv
-    z = layer(spec.conv, activate(spec.of_input, x, affine), kernel, None)
-    z = z.astype(accumulator_type(x.dtype))
+    wide = accumulator_type(x.dtype)
+    z = layer(spec.conv, activate(spec.of_input, x, affine).astype(wide), kernel.astype(wide), None)
     if scale is not None:
         z *= spec.of_output.norm.spread(scale)
     if bias is not None:
         z += spec.of_output.norm.spread(bias)
-    return spec.after(z if residual is None else z + residual).astype(x.dtype)
+    return spec.after(z if residual is None else z + residual).astype(spec.output_type(x))
 
 
 def kernel_grad(spec: FusedSpec, x: Array, affine: Affine | None, dy: Array) -> Array:

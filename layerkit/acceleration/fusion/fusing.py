@@ -1,6 +1,5 @@
 """Runs a program of layerkit's ops with its chains fused."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 from layerkit._core import versions
 from layerkit._graph.evaluation import Evaluation
 from layerkit._graph.graph import Node
-from layerkit._graph.tracing import Walker
+from layerkit.acceleration.equations import CautiousWalker
 from layerkit.acceleration.fusion import chains, gradient, kernel_layout
 from layerkit.acceleration.fusion.chains import Chain, Reading
 from layerkit.acceleration.fusion.definition import (
@@ -37,7 +36,7 @@ def _stays_a_call(equation: Any) -> bool:
     return ops.isdisjoint({*_FUSED, "activate"})
 
 
-_WALKER = Walker("meaning", accelerated="faster", keeps_whole=_stays_a_call)
+_WALKER = CautiousWalker("meaning", accelerated="faster", keeps_whole=_stays_a_call)
 
 
 def run(function: Callable[..., Any], inputs: Any, note: Callable[[str, Node], None]) -> Any:
@@ -132,11 +131,9 @@ def _convolve(chain: Chain, values: Evaluation) -> Array:
 
     def add_part(part: Reading, kernel: Array, is_last: bool) -> Array:
         x = values[part.source].reshape(*node.inputs[0].shape[:-1], -1)
-        spec = FusedSpec(
-            node.params["spec"], transposed, _activation(part.activation), Activation()
-        )
-        if is_last:
-            spec = dataclasses.replace(spec, after=_activation(chain.activation))
+        after = _activation(chain.activation if is_last else None)
+        before = _activation(part.activation)
+        spec = FusedSpec(node.params["spec"], transposed, before, after, is_partial=not is_last)
         affine = _affine(part.norm, values, len(x)) if part.norm else None
         operands = Operands(x, affine, kernel, scale, bias if is_last else None, y)
         return gradient.fused_conv(spec, operands)

@@ -75,13 +75,16 @@ def _in_two_steps(spec: FusedSpec, operands: Operands) -> Array:
     plain = dataclasses.replace(spec, after=Activation())
     if operands.scale is None:
         return activate(spec.of_output, fused_conv(plain, operands), None)
+    if operands.residual is not None and operands.residual.dtype != operands.x.dtype:
+        # The residual holds the other part's sums, which these may cancel.
+        plain = dataclasses.replace(plain, is_partial=True)
     sums = fused_conv(plain, operands._replace(scale=None, bias=None, residual=None))
     zeros = jnp.zeros_like(operands.scale)
     affine = Affine(zeros, operands.scale, zeros if operands.bias is None else operands.bias)
     if operands.residual is None:
         return activate(spec.of_output, sums, affine)
     z = activate(plain.of_output, sums, affine) + operands.residual
-    return activate(spec.of_output, z, None)
+    return activate(spec.of_output, z.astype(spec.output_type(operands.x)), None)
 
 
 def _fused_conv_forward(spec: FusedSpec, operands: Operands) -> Any:
@@ -94,12 +97,14 @@ def _fused_conv_backward(spec: FusedSpec, saved: Any, dy: Array) -> tuple[Operan
     if not isinstance(saved, Operands):
         return saved(dy)
     x, affine, kernel, _, bias, residual = saved
+    dy = dy.astype(x.dtype)
     adjoint = convolutions.conv if spec.transposed else convolutions.transpose
     da = adjoint(spec.conv, dy, kernel, None)
     dx, daffine = _activate_backward(spec.of_input, (x, affine), da)
     dkernel = _run("kernel_grad", spec, x, affine, dy, x=x)
     dbias = convolutions.bias_grad(spec.conv, bias, dy)
-    return (Operands(dx, daffine, dkernel, None, dbias, None if residual is None else dy),)
+    dresidual = None if residual is None else dy.astype(residual.dtype)
+    return (Operands(dx, daffine, dkernel, None, dbias, dresidual),)
 
 
 activate = differentiable(_activate, definition.activate)

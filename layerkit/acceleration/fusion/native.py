@@ -22,6 +22,9 @@ Array = jax.Array
 def fused_conv(library: Library, spec: FusedSpec, operands: Operands) -> Array:
     x, affine, kernel, scale, bias, residual = operands
     shape = convolutions.output_shape(spec.conv, x, kernel, transposed=spec.transposed)
+    if spec.is_partial and residual is not None:
+        # The kernel adds no half type to an output in float32.
+        residual = residual.astype(spec.output_type(x))
     of_samples = _present(x, _stacked(affine), residual)
     options = {
         **convolutions.options(spec.conv),
@@ -32,7 +35,7 @@ def fused_conv(library: Library, spec: FusedSpec, operands: Operands) -> Array:
     }
     return library.call(
         "conv_transpose" if spec.transposed else "conv",
-        [jax.ShapeDtypeStruct(shape, x.dtype)],
+        [jax.ShapeDtypeStruct(shape, spec.output_type(x))],
         *of_samples,
         *_present(kernel, convolutions.or_zeros(bias, shape), scale),
         options=options,

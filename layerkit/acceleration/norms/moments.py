@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from layerkit._core.dispatch import Backend
-from layerkit._graph import numbers, operations
+from layerkit._graph import numbers, operations, patterns
 from layerkit._graph.axes import varying_axes
 from layerkit._graph.graph import Graph, Node, Value
 from layerkit.acceleration import layout
@@ -24,19 +24,21 @@ Array = jax.Array
 
 # What a norm does to its statistics, and in how many steps at most.
 _ON_STATISTICS = {*operations.ELEMENTWISE, *operations.MOVES, "reduce_sum"}
-_STEPS_TO_MEAN, _STEPS_TO_ROOT = 4, 24
+_MOST_STEPS = 24
 
 
 def find(graph: Graph) -> Iterator[Replacement]:
     """The sums of each tensor that has its mean and its deviation taken over some axes.
 
-    The kernel finds a sum by way of the mean. Other sums, such as the counts in a Dice score, may
-    have to be exact, and stay as they are.
+    The kernel finds a sum by way of the mean, and so rounds it. A sum that is used for anything but
+    a mean, such as a count, may have to be exact. It stays as it is, even beside a norm's.
     """
     sums, readers = collections.defaultdict(list), graph.readers()
+    outputs = set(graph.outputs)
 
-    def lead_to(nodes: Sequence[Node], names: Container[str], steps: int) -> bool:
-        return all(_leads_to(node.output, names, steps, readers) for node in nodes)
+    def is_mean(total: Node) -> bool:
+        count = math.prod(total.inputs[0].shape[axis] for axis in total.params["axes"])
+        return _is_only_averaged(total.output, count, readers, outputs)
 
     for node in graph.nodes:
         if (
@@ -58,32 +60,52 @@ def find(graph: Graph) -> Iterator[Replacement]:
                 and axes.isdisjoint(varying_axes(centre))
             ):
                 inputs, covers = [x, centre], [*covers, centring]
-        if (
-            (key := (inputs[0], axes)) not in sums
-            or not lead_to(sums[key], ("div", "mul"), _STEPS_TO_MEAN)
-            or not any(lead_to([n], ("sqrt", "rsqrt", "pow"), _STEPS_TO_ROOT) for n in nodes)
-        ):
+        means = list(filter(is_mean, sums.get(key := (inputs[0], axes), ())))
+        later = (each for node in nodes for each in _followers(node, readers))
+        if not means or not any(each.name in ("sqrt", "rsqrt", "pow") for each in later):
             continue
-        if key not in found:
+        # Squares around a mean hold its rounding already.
+        is_rounded = any(
+            centre.producer in _followers(mean, readers) for centre in inputs[1:] for mean in means
+        )
+        nodes = [node for node in nodes if is_rounded or is_mean(node)]
+        if nodes and key not in found:
             found[key] = _Moments(tuple(sorted(axes)))
-            yield from (Replacement(None, n, n, inputs[:1], found[key].sum) for n in sums[key])
+            yield from (Replacement(None, n, n, inputs[:1], found[key].sum) for n in means)
         for node in nodes:
             yield Replacement(
                 "norm statistics", node, node, inputs, found[key].sum_of_squares, covers
             )
 
 
-def _leads_to(
-    value: Value, names: Container[str], steps: int, readers: Mapping[Value, Sequence[Node]]
-) -> bool:
-    values = {value}
-    for _ in range(steps):
+def _followers(total: Node, readers: Mapping[Value, Sequence[Node]]) -> Iterator[Node]:
+    """The equations that go on to work with a statistic, the nearest first."""
+    values = set(total.outputs)
+    for _ in range(_MOST_STEPS):
         nodes = {node for value in values for node in readers.get(value, ())}
-        if any(node.name in names for node in nodes):
-            return True
+        yield from nodes
         passed = (n for n in nodes if n.name in _ON_STATISTICS or n.name.startswith("psum"))
         values = {output for node in passed for output in node.outputs}
-    return False
+
+
+def _is_only_averaged(
+    total: Value, count: int, readers: Mapping[Value, Sequence[Node]], outputs: Container[Value]
+) -> bool:
+    """Whether every use of a sum divides it by about its `count`, as a mean or a variance does."""
+    pending = [total]
+    for value in pending:
+        if value in outputs:
+            return False
+        for node in readers.get(value, ()):
+            if node.name in patterns.VIEWS or node.name.startswith("psum"):
+                pending += node.outputs
+                continue
+            other = node.inputs[-1 if node.inputs[0] is value else 0]
+            number = numbers.literal(patterns.viewed(other)) or math.nan
+            is_quotient = node.name == "div" and node.inputs[0] is value and number >= count / 2
+            if not (is_quotient or (node.name == "mul" and 0 < number <= 2 / count)):
+                return False
+    return True
 
 
 def _squared(value: Value) -> Value | None:

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from layerkit._core.dispatch import Backend
 from layerkit._graph import operations
 from layerkit._graph.axes import varying_axes
 from layerkit._graph.graph import Graph, Node, Value
+from layerkit.acceleration.norms import factors
 from layerkit.acceleration.norms.rows import FEWEST_ROWS, backend, choose_rows, keep_shape, without
 from layerkit.acceleration.replacement import DeclinedError, Replacement
 from layerkit.acceleration.views import Factor, Layout, View
@@ -35,6 +35,14 @@ class _Step(NamedTuple):
     axes: tuple[int, ...] = ()
     small: int | None = None
 
+    @property
+    def scales(self) -> bool:
+        return self.name in ("mul", "div")
+
+
+class UnboundedSpec(NormSpec):
+    """A scaling that may divide by zero. Its centre must then stay apart from its shift."""
+
 
 def find(graph: Graph, ends: Container[Value]) -> Iterator[Replacement]:
     """Each run that scales and shifts by more than a number. None reaches back past `ends`."""
@@ -52,14 +60,53 @@ def find(graph: Graph, ends: Container[Value]) -> Iterator[Replacement]:
             # What something else reads too is computed twice, which only a centring is worth.
             if source not in consumers and not (node and node.name == "sub"):
                 break
-        operands = {node: node.inputs[s.small] for node, s in run.items() if s.small is not None}
-        kinds = {node.name in ("mul", "div") for node, v in operands.items() if varying_axes(v)}
-        if len(kinds) == 2:
-            nodes = list(run)
-            covered.update(nodes)
-            scale = functools.partial(_scale, backend(), tuple(run.values()))
-            inputs = [source, *operands.values()]
-            yield Replacement(KIND, nodes[0], last, inputs, scale, nodes[:-1])
+        for part in _foldable_parts(run):
+            if layer := _replacement(part):
+                covered.update(part)
+                yield layer
+
+
+def _foldable_parts(run: dict[Node, _Step]) -> Iterator[dict[Node, _Step]]:
+    """Cuts a run wherever a fold into `(x − centre)·gain + shift` would cost more than rounding.
+
+    A shift may cancel `x` exactly, and the next step would magnify the rounding of a folded one.
+    So a part has one shift, then scales, then another shift. Only a division by a deviation, whose
+    result is rounded in any case, may be followed by any shifts and bounded scales.
+    """
+    part: dict[Node, _Step] = {}
+    moves: dict[Node, _Step] = {}
+    for node, step in run.items():
+        if step.small is None:
+            moves[node] = step
+            continue
+        shifts = [not each.scales for each in part.values() if each.small is not None]
+        is_complete = any(shifts[1:]) or (shifts == [True] and not step.scales)
+        if is_complete and not (any(map(_is_rounded, part.items())) and _is_bounded(node, step)):
+            yield part
+            part = {}
+        part, moves = part | moves | {node: step}, {}
+    yield part
+
+
+def _is_rounded(item: tuple[Node, _Step]) -> bool:
+    node, step = item
+    return step.scales and factors.has_root(node.inputs[step.small or 0])
+
+
+def _is_bounded(node: Node, step: _Step) -> bool:
+    divides = step.name == "div"
+    return not step.scales or factors.is_bounded(node.inputs[step.small or 0], divides=divides)
+
+
+def _replacement(run: dict[Node, _Step]) -> Replacement | None:
+    operands = {node: node.inputs[s.small] for node, s in run.items() if s.small is not None}
+    if len({run[node].scales for node, v in operands.items() if varying_axes(v)}) < 2:
+        return None
+    nodes, steps = list(run), tuple(run.values())
+    spec = NormSpec if all(map(_is_bounded, nodes, steps)) else UnboundedSpec
+    scale = functools.partial(_scale, spec((), 0.0, backend()), steps)
+    inputs = [nodes[0].inputs[int(steps[0].small == 0)], *operands.values()]
+    return Replacement(KIND, nodes[0], nodes[-1], inputs, scale, nodes[:-1])
 
 
 def _step(node: Node) -> _Step | None:
@@ -88,11 +135,11 @@ class _Scaling:
     layout: Layout = dataclasses.field(metadata={"static": True})
 
 
-def _scale(backend: Backend, steps: Sequence[_Step], x: View, *operands: View) -> View:
+def _scale(spec: NormSpec, steps: Sequence[_Step], x: View, *operands: View) -> View:
     x = x.expanded()
     norm = _as_norm(steps, x.memory.shape, x.layout, *operands)
     data = x.memory.reshape(norm.shape)
-    y = gradient.normalize(NormSpec(norm.rows, 0.0, backend), data, *norm.statistics, None)
+    y = gradient.normalize(dataclasses.replace(spec, axes=norm.rows), data, *norm.statistics, None)
     return View(y, norm.layout)
 
 
@@ -136,23 +183,22 @@ def _as_norm(
 
 def _combine(steps: Sequence[_Step], constants: Sequence[Array]) -> tuple[Array, Array, Array]:
     """The steps as `(x − centre)·gain + shift`, which is exact for an `x` near its centre."""
-    centre = shift = jnp.zeros((), np.float32)
-    gain = None
-    for step, constant in zip(steps, constants, strict=True):
-        if step.name in ("mul", "div"):
+    centre, gain = jnp.zeros((), np.float32), jnp.ones((), np.float32)
+    # An absent shift is no zero, which an infinite factor would turn into NaN.
+    shift = None
+    for index, (step, constant) in enumerate(zip(steps, constants, strict=True)):
+        if step.scales:
             factor = constant if step.name == "mul" else 1 / constant
-            gain, shift = (factor, shift) if gain is None else (gain * factor, shift * factor)
-        elif step.name == "sub" and step.small == 0:
-            if gain is None:
-                centre, gain = centre + constant, -jnp.ones((), np.float32)
-            else:
-                gain, shift = -gain, constant - shift
-        elif gain is None:
-            centre = centre + constant if step.name == "sub" else centre - constant
+            gain, shift = gain * factor, None if shift is None else shift * factor
+            continue
+        if step.name == "sub" and step.small == 0:
+            gain, shift = -gain, None if shift is None else -shift
+        if index == 0:
+            centre = constant if step.name == "sub" else -constant
         else:
-            shift = shift - constant if step.name == "sub" else shift + constant
-    assert gain is not None
-    return centre, gain, shift
+            term = -constant if step.name == "sub" and step.small == 1 else constant
+            shift = term if shift is None else shift + term
+    return centre, gain, jnp.zeros((), np.float32) if shift is None else shift
 
 
 def _refined(array: Array, stored: Sequence[Factor], finest: Sequence[Factor]) -> Array:

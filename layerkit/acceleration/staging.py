@@ -1,0 +1,105 @@
+"""Records a graph in an outer trace, so that the platform chooses between its two forms."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from layerkit._graph.graph import Graph, Node, Value
+from layerkit._graph.tracing import ACCELERATED
+from layerkit.acceleration import calls
+from layerkit.acceleration.equations import WALKER
+from layerkit.acceleration.rewriting import Rewriter
+from layerkit.acceleration.views import as_array
+
+
+def has_symbolic_shapes(graph: Graph) -> bool:
+    return any(jax.export.is_symbolic_dim(n) for value in graph.values() for n in value.shape)
+
+
+def stage(graph: Graph, arrays: Sequence[Any], original: Callable[[], list[Any]]) -> list[Any]:
+    """Other platforms than the CPU get `original`, which computes the graph as it was written."""
+    rewriter = Rewriter()
+    if has_symbolic_shapes(graph) or not rewriter.changes(graph):
+        return original()
+    if any(map(_cannot_branch, graph.walk())):
+        return _InParts(rewriter).run(graph, arrays)
+    # JAX differentiates each branch twice, and does so from its cache if the branch is a `jit`.
+    original = jax.jit(original)
+
+    def faster() -> list[jax.Array]:
+        # `checkify` cannot look for NaN inside a kernel, but it reads equations whose results are
+        # never used. Without `checkify`, JAX drops these before it compiles.
+        if any(node.equations[0].effects for node in graph.nodes):
+            _run_without_effects(graph, arrays)
+        else:
+            original()
+        return list(map(as_array, rewriter.run(graph, arrays)))
+
+    with jax.named_scope(ACCELERATED):
+        return jax.lax.platform_dependent(cpu=jax.jit(faster), default=original)
+
+
+def _cannot_branch(node: Node) -> bool:
+    """`vmap` refuses a `cond` that holds an `io_callback` or a mutable array."""
+    has_reference = any(hasattr(v.aval, "inner_aval") for v in (*node.inputs, *node.outputs))
+    return has_reference or node.primitive.name == "io_callback"
+
+
+class _InParts:
+    """Runs a graph with a choice of platform for each stretch between equations that bar one."""
+
+    def __init__(self, rewriter: Rewriter) -> None:
+        self.changes = rewriter.changes
+
+    def run(self, graph: Graph, inputs: Sequence[Any]) -> list[Any]:
+        held = dict(zip(graph.inputs, map(as_array, inputs), strict=True))
+        readers = graph.readers()
+
+        def is_barred(node: Node) -> bool:
+            return any(map(_cannot_branch, Graph([], [node], []).walk()))
+
+        for barred, group in itertools.groupby(graph.nodes, is_barred):
+            nodes = list(group)
+            if barred:
+                _run(nodes, held, functools.partial(calls.run, self))
+                continue
+            inner = set(nodes)
+            ends = [
+                value
+                for node in nodes
+                for value in node.outputs
+                if value in graph.outputs or not inner.issuperset(readers.get(value, ()))
+            ]
+            jaxpr = jax.make_jaxpr(functools.partial(_results, nodes, dict(held), ends))()
+            held.update(
+                zip(ends, stage(WALKER.graph(jaxpr), [], core.jaxpr_as_fun(jaxpr)), strict=True)
+            )
+        return [held.get(value, value.constant) for value in graph.outputs]
+
+
+def _run(
+    nodes: Sequence[Node], held: dict[Value, Any], call: Callable[..., Any] = Node.bind
+) -> None:
+    """Adds the results of `nodes` to `held`. Those that have bodies are run by `call`."""
+    for node in nodes:
+        with node.context():
+            operands = [held.get(value, value.constant) for value in node.inputs]
+            results = (call if node.bodies else Node.bind)(node, operands)
+        held.update(zip(node.outputs, map(as_array, results), strict=True))
+
+
+def _results(nodes: Sequence[Node], held: dict[Value, Any], ends: Sequence[Value]) -> list[Any]:
+    _run(nodes, held)
+    return [held[value] for value in ends]
+
+
+def _run_without_effects(graph: Graph, arrays: Sequence[Any]) -> None:
+    held = dict(zip(graph.inputs, arrays, strict=True))
+    for node in graph.nodes:
+        is_ready = all(value in held or value.producer is None for value in node.inputs)
+        if is_ready and not node.equations[0].effects:
+            _run([node], held)
