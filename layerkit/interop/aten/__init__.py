@@ -8,7 +8,10 @@ from layerkit.interop.aten import (
     convolutions,
     creation,
     elementwise,
+    embeddings,
     indexing,
+    losses,
+    matrices,
     norms,
     pools,
     products,
@@ -18,7 +21,9 @@ from layerkit.interop.aten import (
     resizing,
     shapes,
     spectra,
+    transcendental,
 )
+from layerkit.interop.aten.rounding import with_exact_steps
 from layerkit.interop.aten.table import find, knows
 
 __all__ = [
@@ -26,9 +31,12 @@ __all__ = [
     "convolutions",
     "creation",
     "elementwise",
+    "embeddings",
     "find",
     "indexing",
     "knows",
+    "losses",
+    "matrices",
     "norms",
     "pools",
     "products",
@@ -38,4 +46,6 @@ __all__ = [
     "resizing",
     "shapes",
     "spectra",
+    "transcendental",
+    "with_exact_steps",
 ]

@@ -5,9 +5,10 @@ import jax.numpy as jnp
 
 from layerkit.interop.aten.table import Array, translates
 
-translates("relu")(lambda x: jax.nn.relu(x))
+# Those that `accelerate` fuses with a convolution or a norm keep half types, as the kernels do.
+translates("relu", keeps_half=True)(lambda x: jax.nn.relu(x))
 translates("sigmoid", promotes=True)(lambda x: jax.nn.sigmoid(x))
-translates("silu")(lambda x: jax.nn.silu(x))
+translates("silu", keeps_half=True)(lambda x: jax.nn.silu(x))
 translates("mish")(lambda x: jax.nn.mish(x))
 translates("log_sigmoid")(lambda x: jax.nn.log_sigmoid(x))
 translates("selu")(lambda x: jax.nn.selu(x))
@@ -19,12 +20,12 @@ translates("softshrink")(
 )
 
 
-@translates("leaky_relu _prelu_kernel")
+@translates("leaky_relu _prelu_kernel", keeps_half=True)
 def leaky_relu(x: Array, slope: float | Array) -> Array:
     return jnp.where(x > 0, x, slope * x)
 
 
-@translates("prelu")
+@translates("prelu", keeps_half=True)
 def prelu(x: Array, slopes: Array) -> Array:
     shape = () if slopes.size == 1 else (1, -1, *[1] * (x.ndim - 2))
     return leaky_relu(x, slopes.reshape(shape))
@@ -36,7 +37,7 @@ def elu(x: Array, alpha: float, scale: float, input_scale: float) -> Array:
     return scale * jnp.where(x > 0, x, negative)
 
 
-@translates("gelu")
+@translates("gelu", keeps_half=True)
 def gelu(x: Array, *, approximate: str) -> Array:
     return jax.nn.gelu(x, approximate=approximate == "tanh")
 
@@ -54,6 +55,13 @@ def softplus(x: Array, beta: float, threshold: float) -> Array:
 @translates("softmax _softmax special_softmax", promotes=True)
 def softmax(x: Array, axis: int, _: object = None) -> Array:
     return jax.nn.softmax(x, axis if x.ndim else None)
+
+
+@translates("_safe_softmax", promotes=True)
+def safe_softmax(x: Array, axis: int, _: object = None) -> Array:
+    """A row that is all minus infinity gives zeros."""
+    is_hidden = (x == -jnp.inf).all(axis if x.ndim else None, keepdims=True)
+    return jnp.where(is_hidden, 0, softmax(jnp.where(is_hidden, 0, x), axis))
 
 
 @translates("log_softmax _log_softmax special_log_softmax", promotes=True)

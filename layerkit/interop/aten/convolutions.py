@@ -1,15 +1,38 @@
 """Convolutions and their transposes, of one to three axes, on layerkit's kernels."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+from jax import lax
 
 from layerkit.conv3d import conv3d, conv_transpose3d
-from layerkit.interop.aten.table import Array, Result, of_each_rank, translates
+from layerkit.interop.aten.table import Array, Result, of_each_rank, of_integers, translates
 from layerkit.interop.aten.volumes import from_volume, to_volume, triple
 
 Sizes = Sequence[int]
+
+# The kernels compute in float32, which would round integers.
+_on_kernels = functools.partial(translates, promotes=True, keeps_half=True, unless=of_integers)
+
+
+def _also_complex(function: Callable[..., Array]) -> Callable[..., Array]:
+    @functools.wraps(function)
+    def either(x: Array, weight: Array, bias: Array | None, *args: Any, **kwargs: Any) -> Array:
+        if not jnp.iscomplexobj(x):
+            return function(x, weight, bias, *args, **kwargs)
+        real, imaginary = (None, None) if bias is None else (bias.real, bias.imag)
+
+        def part(x: Array, weight: Array, bias: Array | None = None) -> Array:
+            return function(x, weight, bias, *args, **kwargs)
+
+        return lax.complex(
+            part(x.real, weight.real, real) - part(x.imag, weight.imag),
+            part(x.real, weight.imag, imaginary) + part(x.imag, weight.real),
+        )
+
+    return either
 
 
 def _kernel(weight: Array) -> Array:
@@ -18,7 +41,8 @@ def _kernel(weight: Array) -> Array:
     return kernel.reshape((1,) * (5 - kernel.ndim) + kernel.shape)
 
 
-@translates(of_each_rank("conv{}d"), promotes=True)
+@_on_kernels(of_each_rank("conv{}d") + " _convolution_mode")
+@_also_complex
 def convolve(
     x: Array,
     weight: Array,
@@ -41,7 +65,8 @@ def convolve(
     return from_volume(y, rank)
 
 
-@translates(of_each_rank("conv_transpose{}d"), promotes=True)
+@_on_kernels(of_each_rank("conv_transpose{}d"))
+@_also_complex
 def convolve_transposed(
     x: Array,
     weight: Array,
@@ -73,7 +98,7 @@ def convolve_transposed(
     return from_volume(y, rank)
 
 
-@translates("convolution _convolution", promotes=True)
+@_on_kernels("convolution _convolution")
 def convolve_either_way(
     x: Array,
     weight: Array,
@@ -91,6 +116,3 @@ def convolve_either_way(
         return convolve(x, weight, bias, strides, padding, dilation, groups)
     options = strides, padding, output_padding, groups, dilation
     return convolve_transposed(x, weight, bias, *options, result=result)
-
-
-translates("_convolution_mode", promotes=True)(convolve)

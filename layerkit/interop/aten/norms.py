@@ -7,8 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from layerkit._core.arguments import accumulator_type
-from layerkit.interop.aten.table import Array, translates
+from layerkit.interop.aten.table import Array, Result, translates, widened
 from layerkit.norm import batch_norm_inference, batch_norm_train, group_norm
 
 Optional = Array | None
@@ -24,7 +23,7 @@ def _moved(running: Array, batch: Array, momentum: float) -> Array:
     return lax.stop_gradient((1 - momentum) * running + momentum * batch)
 
 
-@translates("batch_norm", updates=_running_statistics)
+@translates("batch_norm", updates=_running_statistics, keeps_half=True)
 def batch_norm(
     x: Array,
     scale: Optional,
@@ -51,7 +50,7 @@ def batch_norm(
     return jnp.moveaxis(y, -1, 1), *updates
 
 
-@translates("instance_norm", updates=_running_statistics)
+@translates("instance_norm", updates=_running_statistics, keeps_half=True)
 def instance_norm(
     x: Array,
     scale: Optional,
@@ -68,12 +67,12 @@ def instance_norm(
     y = in_groups(x, x.shape[1], scale, bias, epsilon)
     if running_mean is None:
         return (y,)
-    axes = tuple(range(2, x.ndim))
+    x, axes = x.astype(widened(x.dtype)), tuple(range(2, x.ndim))
     mean, var = x.mean(axes).mean(0), x.var(axes, ddof=1).mean(0)
     return y, _moved(running_mean, mean, momentum), _moved(running_var, var, momentum)
 
 
-@translates("group_norm")
+@translates("group_norm", keeps_half=True)
 def in_groups(
     x: Array, groups: int, scale: Optional, bias: Optional, epsilon: float, _: bool = False
 ) -> Array:
@@ -85,14 +84,73 @@ def in_groups(
 def layer_norm(
     x: Array, shape: Sequence[int], scale: Optional, bias: Optional, epsilon: float, _: bool
 ) -> Array:
-    x = x.astype(accumulator_type(x.dtype))
     y = rms_norm(x - x.mean(range(-len(shape), 0), keepdims=True), shape, scale, epsilon)
     return y if bias is None else y + bias
 
 
 @translates("rms_norm")
 def rms_norm(x: Array, shape: Sequence[int], scale: Optional, epsilon: float | None) -> Array:
-    x = x.astype(accumulator_type(x.dtype))
     epsilon = float(jnp.finfo(x.dtype).eps) if epsilon is None else epsilon
     y = x * lax.rsqrt(jnp.square(x).mean(range(-len(shape), 0), keepdims=True) + epsilon)
     return y if scale is None else y * scale
+
+
+# The forms that `run_decompositions` leaves also return their statistics, for PyTorch's backward.
+
+
+def _with_statistics(
+    y: Array, x: Array, axes: Sequence[int], epsilon: float, result: Sequence[Result]
+) -> list[Array]:
+    """`y`, the mean and the reciprocal deviation. XLA drops the last two if nothing reads them."""
+    x = lax.stop_gradient(x).astype(widened(x.dtype))
+    statistics: Any = [x.mean(axes), lax.rsqrt(x.var(axes) + epsilon), None]
+    pairs = zip(statistics, result[1:], strict=False)
+    return [y, *(s.reshape(r.shape) if r.size else jnp.zeros(r.shape) for s, r in pairs)]
+
+
+@translates("native_layer_norm")
+def native_layer_norm(
+    x: Array, shape: Sequence[int], scale: Optional, bias: Optional, epsilon: float, *, result: Any
+) -> list[Array]:
+    y = layer_norm(x, shape, scale, bias, epsilon, False)
+    return _with_statistics(y, x, range(-len(shape), 0), epsilon, result)
+
+
+@translates("native_group_norm", keeps_half=True)
+def native_group_norm(
+    x: Array, scale: Optional, bias: Optional, *sizes_and_epsilon: Any, result: Any
+) -> list[Array]:
+    batch, channels, positions, groups, epsilon = sizes_and_epsilon
+    y = in_groups(x, groups, scale, bias, epsilon)
+    grouped = x.reshape(batch, groups, channels // groups * positions)
+    return _with_statistics(y, grouped, [2], epsilon, result)
+
+
+@translates(
+    "native_batch_norm _native_batch_norm_legit", updates=_running_statistics, keeps_half=True
+)
+def native_batch_norm(x: Array, *args: Any, result: Any) -> tuple[Any, ...]:
+    y, *updates = batch_norm(x, *args)
+    return _with_statistics(y, x, [0, *range(2, x.ndim)], args[-1], result[0]), *updates
+
+
+@translates("_native_batch_norm_legit_functional", keeps_half=True)
+def functional_batch_norm(x: Array, *args: Any, result: Any) -> list[Array]:
+    """It returns the running statistics too, and writes to nothing."""
+    outputs, *updates = native_batch_norm(x, *args, result=[result[:3]])
+    return [*outputs, *(updates or args[2:4])]
+
+
+@translates("_native_batch_norm_legit.no_stats", keeps_half=True)
+def untracked_batch_norm(x: Array, scale: Any, bias: Any, *options: Any, result: Any) -> Any:
+    return native_batch_norm(x, scale, bias, None, None, *options, result=[result])[0]
+
+
+@translates("_native_batch_norm_legit_no_training", keeps_half=True)
+def frozen_batch_norm(x: Array, *args: Any, result: Any) -> Any:
+    return native_batch_norm(x, *args[:4], False, *args[4:], result=[result])[0]
+
+
+@translates("_batch_norm_with_update", updates=lambda *_: (3, 4), keeps_half=True)
+def training_batch_norm(x: Array, *args: Any, result: Any) -> Any:
+    return native_batch_norm(x, *args[:4], True, *args[4:], result=result)

@@ -10,10 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from layerkit.conv3d import adaptive_avg_pool3d, avg_pool3d, max_pool3d, max_unpool3d
-from layerkit.interop.aten.table import Array, of_each_rank, translates
+from layerkit.interop.aten.table import Array, moves, of_each_rank, of_integers, translates, widened
 from layerkit.interop.aten.volumes import from_volume, to_volume, triple
 
 Sizes = Sequence[int]
+
+# The kernels compute in float32, which would round integers.
+_averages = functools.partial(translates, keeps_half=True, unless=of_integers)
 
 
 def max_pool(
@@ -61,12 +64,12 @@ def avg_pool(
 
 
 for _rank in (1, 2, 3):
-    translates(f"max_pool{_rank}d")(functools.partial(max_pool, _rank, False))
-    translates(f"max_pool{_rank}d_with_indices")(functools.partial(max_pool, _rank, True))
-    translates(f"avg_pool{_rank}d")(functools.partial(avg_pool, _rank))
+    moves(f"max_pool{_rank}d")(functools.partial(max_pool, _rank, False))
+    moves(f"max_pool{_rank}d_with_indices")(functools.partial(max_pool, _rank, True))
+    _averages(f"avg_pool{_rank}d")(functools.partial(avg_pool, _rank))
 
 
-@translates(of_each_rank("adaptive_avg_pool{}d", "_adaptive_avg_pool{}d"))
+@_averages(of_each_rank("adaptive_avg_pool{}d", "_adaptive_avg_pool{}d"))
 def adaptive_avg_pool(x: Array, size: Sizes) -> Array:
     rank = len(size)
     if math.prod(size) == 1:
@@ -74,7 +77,7 @@ def adaptive_avg_pool(x: Array, size: Sizes) -> Array:
     return from_volume(adaptive_avg_pool3d(to_volume(x, rank), triple(size, rank)), rank)
 
 
-@translates(of_each_rank("adaptive_max_pool{}d"))
+@moves(of_each_rank("adaptive_max_pool{}d"))
 def adaptive_max_pool(x: Array, size: Sizes) -> list[Array]:
     pairs = list(zip(x.shape[-len(size) :], size, strict=True))
     if not any(n % m for n, m in pairs):
@@ -89,11 +92,11 @@ def adaptive_max_pool(x: Array, size: Sizes) -> list[Array]:
     return _largest_in(x, windows)
 
 
-@translates("fractional_max_pool2d fractional_max_pool3d")
+@moves("fractional_max_pool2d fractional_max_pool3d")
 def fractional_max_pool(x: Array, window: Sizes, size: Sizes, samples: Array) -> list[Array]:
     """`samples`, from [0, 1), shift each channel's windows (Graham 2014)."""
     rank = len(size)
-    samples = samples.reshape(*x.shape[:-rank], rank)
+    samples = samples.reshape(*x.shape[:-rank], rank).astype(widened(samples.dtype))
     # For an image, PyTorch reads the width's sample first.
     samples = samples[..., ::-1] if rank == 2 else samples
     windows = []
@@ -120,8 +123,24 @@ def _largest_in(x: Array, windows: Sequence[Any]) -> list[Array]:
     return [jnp.take_along_axis(each, winners, -1)[..., 0] for each in (taps, offsets)]
 
 
-@translates("max_unpool2d max_unpool3d")
+@moves("max_unpool2d max_unpool3d")
 def max_unpool(x: Array, indices: Array, size: Sizes, *_: Sizes) -> Array:
     rank = len(size)
-    volume = max_unpool3d(to_volume(x, rank), to_volume(indices, rank), triple(size, rank))
+    volume = _unpool(to_volume(x, rank), to_volume(indices, rank), triple(size, rank))
     return from_volume(volume, rank)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=[2])
+def _unpool(x: Array, indices: Array, size: Any) -> Array:
+    return max_unpool3d(x, indices, size)
+
+
+@_unpool.defjvp
+def _(size: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """Where windows overlap and share a winner, PyTorch gives each of them the gradient."""
+    y, indices = _unpool(*primals, size), primals[1]
+    flat = (math.prod(y.shape[:-4]), -1, y.shape[-1])
+    indices = indices.reshape(flat)
+    samples, _, channels = jnp.indices(indices.shape, indices.dtype, sparse=True)
+    places = jnp.zeros_like(y).reshape(flat).at[samples, indices, channels]
+    return y, places.add(tangents[0].reshape(flat)).reshape(y.shape)

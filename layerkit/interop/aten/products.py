@@ -1,4 +1,4 @@
-"""Matrix products, attention, distances and linear algebra."""
+"""Matrix products, attention and distances. XLA sums the products of half types in float32."""
 
 import math
 from collections.abc import Sequence
@@ -6,29 +6,43 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
 from layerkit.interop.aten.elementwise import scaled
 from layerkit.interop.aten.random import dropout
 from layerkit.interop.aten.reductions import vector_norm
-from layerkit.interop.aten.table import Array, translates
+from layerkit.interop.aten.table import Array, translates, widened
 
 
-@translates("matmul mm bmm mv dot", promotes=True)
+@translates("matmul mm bmm mv dot", promotes=True, keeps_half=True)
 def matmul(x: Array, y: Array) -> Array:
     return x @ y
 
 
-@translates("linear", promotes=True)
+@translates("linear", promotes=True, keeps_half=True)
 def linear(x: Array, weight: Array, bias: Array | None) -> Array:
     y = jnp.tensordot(x, weight, (-1, -1))
     return y if bias is None else y + bias
 
 
-@translates("addmm addmv baddbmm", promotes=True)
+def _wide_product(x: Array, y: Array) -> Array:
+    """In float32 at least, since a scale may follow that brings it into a half type's range."""
+    return jnp.matmul(x, y, preferred_element_type=widened(x.dtype))
+
+
+def _scaled_sum(product: Array, bias: Array, alpha: float, beta: float) -> Array:
+    product = scaled(product, alpha)
+    return product + scaled(bias.astype(product.dtype), beta) if beta else product
+
+
+@translates("addmm addmv baddbmm", promotes=True, keeps_half=True)
 def add_product(bias: Array, x: Array, y: Array, *, beta: float, alpha: float) -> Array:
-    product = scaled(x @ y, alpha)
-    return product + scaled(bias, beta) if beta else product
+    return _scaled_sum(x @ y if alpha == 1 == beta else _wide_product(x, y), bias, alpha, beta)
+
+
+@translates("addbmm", promotes=True)
+def add_products(bias: Array, x: Array, y: Array, *, beta: float, alpha: float) -> Array:
+    return _scaled_sum(jnp.tensordot(x, y, ((0, 2), (0, 1))), bias, alpha, beta)
 
 
 @translates("bilinear")
@@ -37,12 +51,16 @@ def bilinear(x: Array, y: Array, weight: Array, bias: Array | None) -> Array:
     return product if bias is None else product + bias
 
 
-@translates("einsum", promotes=True)
+@translates("einsum", promotes=True, keeps_half=True)
 def einsum(equation: str, operands: Sequence[Array], *, path: Any) -> Array:
     return jnp.einsum(equation, *operands)
 
 
-@translates("scaled_dot_product_attention", random_if=lambda q, k, v, mask, rate, _: rate > 0)
+@translates(
+    "scaled_dot_product_attention",
+    random_if=lambda q, k, v, mask, rate, _: rate > 0,
+    keeps_half=True,
+)
 def attention(
     query: Array,
     keys: Array,
@@ -58,15 +76,18 @@ def attention(
     """A query that may see no key gives zeros."""
     if enable_gqa:
         keys, values = (jnp.repeat(x, query.shape[-3] // x.shape[-3], -3) for x in (keys, values))
-    logits = query @ keys.mT * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
-    if is_causal:
-        mask = jnp.tri(logits.shape[-2], logits.shape[-1], dtype=bool)
+    scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+    logits = _wide_product(query, keys.mT) * scale
     if mask is not None and mask.dtype != bool:
         offsets, mask = mask, mask != -jnp.inf
         logits += jnp.where(mask, offsets, 0).astype(logits.dtype)
+    if is_causal:
+        is_past = jnp.tri(logits.shape[-2], logits.shape[-1], dtype=bool)
+        mask = is_past if mask is None else mask & is_past
     if mask is not None:
         logits = jnp.where(mask, logits, jnp.finfo(logits.dtype).min)
-    output = dropout(jax.nn.softmax(logits), dropout_rate, True, key=key) @ values
+    weights = dropout(jax.nn.softmax(logits), dropout_rate, True, key=key)
+    output = weights.astype(values.dtype) @ values
     return output if mask is None else jnp.where(mask.any(-1, keepdims=True), output, 0)
 
 
@@ -75,31 +96,7 @@ def distances(x: Array, y: Array, order: float, _: int | None) -> Array:
     return vector_norm(x[..., :, None, :] - y[..., None, :, :], order, [-1])
 
 
-translates("linalg_inv inverse")(lambda x: jnp.linalg.inv(x))
-translates("linalg_det det")(lambda x: jnp.linalg.det(x))
-translates("linalg_slogdet slogdet")(lambda x: jnp.linalg.slogdet(x))
-translates("linalg_cholesky")(lambda x, *, upper: jnp.linalg.cholesky(x, upper=upper))
-translates("linalg_matrix_exp matrix_exp")(lambda x: jax.scipy.linalg.expm(x))
-
-
-@translates("linalg_solve")
-def solve(matrix: Array, x: Array, *, left: bool) -> Array:
-    if x.shape == matrix.shape[:-1]:
-        return jnp.linalg.solve(matrix, x[..., None])[..., 0]
-    return jnp.linalg.solve(matrix, x) if left else jnp.linalg.solve(matrix.mT, x.mT).mT
-
-
-@translates("linalg_householder_product")
-def householder_product(reflectors: Array, scales: Array) -> Array:
-    """`H₁ H₂ …` with `Hᵢ = I − τᵢ vᵢ vᵢᵀ`. JAX's own has no derivative."""
-    identity = jnp.eye(reflectors.shape[-2], reflectors.shape[-1], dtype=reflectors.dtype)
-    vectors = (jnp.tril(reflectors, -1) + identity)[..., : scales.shape[-1]]
-
-    def reflect(product: Array, reflection: Any) -> tuple[Array, None]:
-        vector, scale = reflection
-        row = scale[..., None, None] * (vector[..., None, :] @ product)
-        return product - vector[..., None] * row, None
-
-    reflections = jnp.moveaxis(vectors, -1, 0), jnp.moveaxis(scales, -1, 0)
-    start = jnp.broadcast_to(identity, reflectors.shape)
-    return lax.scan(reflect, start, reflections, reverse=True)[0]
+@translates("pdist _pdist_forward")
+def pairwise_distances(x: Array, order: float) -> Array:
+    first, second = np.triu_indices(len(x), 1)
+    return vector_norm(x[first] - x[second], order, [-1])

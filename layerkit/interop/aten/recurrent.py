@@ -105,4 +105,4 @@ _LAYERS: dict[str, Layer] = {
     "rnn_relu.input": functools.partial(_rnn, jax.nn.relu),
 }
 for _name, _layer in _LAYERS.items():
-    translates(_name, random_if=_is_dropping)(functools.partial(stack, _layer))
+    translates(_name, random_if=_is_dropping, keeps_half=True)(functools.partial(stack, _layer))

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from layerkit.conv3d import resize3d
-from layerkit.interop.aten.table import Array, Result, translates
+from layerkit.interop.aten.table import Array, Result, of_integers, translates, widened
 from layerkit.interop.aten.volumes import from_volume, to_volume, triple
 
 
@@ -76,6 +76,7 @@ def _taps(
     centres = (
         outputs * spacing if align_corners and not is_smoothed else (outputs + 0.5) * spacing - 0.5
     )
+    centres = np.maximum(centres, 0) if method == "linear" else centres
     width = max(spacing, 1) if is_smoothed else 1
     reach = math.ceil(radius * width)
     positions = np.floor(centres).astype(int) + np.arange(1 - reach, reach + 1)
@@ -83,13 +84,16 @@ def _taps(
     if is_smoothed:
         weights *= (positions >= 0) & (positions < old)
         weights /= weights.sum(1, keepdims=True)
+        # A tap beyond the filter's reach must not read a NaN, so it reads the heaviest one's entry.
+        heaviest = np.take_along_axis(positions, weights.argmax(1)[:, None], 1)
+        positions = np.where(weights == 0, heaviest, positions)
     return np.clip(positions, 0, old - 1), weights
 
 
 def _weighted_sum(x: Array, axis: int, positions: np.ndarray, weights: np.ndarray) -> Array:
     weights = weights.reshape(*weights.shape, *[1] * (x.ndim - axis - 1))
-    taps = jnp.take(x, positions, axis, mode="clip")
-    return (taps * jnp.asarray(weights, jnp.result_type(x, 1.0))).sum(axis + 1)
+    taps = jnp.take(x.astype(widened(x.dtype)), positions, axis, mode="clip")
+    return (taps * jnp.asarray(weights, taps.dtype)).sum(axis + 1)
 
 
 for _name, (_rank, _method) in {
@@ -103,7 +107,11 @@ for _name, (_rank, _method) in {
     "_upsample_bicubic2d_aa": (2, "smoothed cubic"),
     "_upsample_lanczos2d_aa": (2, "smoothed lanczos"),
 }.items():
-    translates(_name)(functools.partial(interpolate, _rank, _method))
+    # PyTorch weighs bytes in fixed point, and rounds after each axis.
+    _unless = None if "nearest" in _method else of_integers
+    translates(_name, keeps_half=True, unless=_unless)(
+        functools.partial(interpolate, _rank, _method)
+    )
 
 
 # PyTorch's numbers for the options of `grid_sample`.
@@ -120,7 +128,7 @@ def grid_sample(x: Array, grid: Array, method: int, padding: int, align_corners:
         for axis, size in enumerate(sizes)
     ]
     channels_last = jnp.moveaxis(x, 1, -1)
-    read = jax.vmap(lambda sample, *positions: sample.at[positions].get(mode="clip"))
+    read = jax.vmap(lambda sample, *at: sample.at[at].get(mode="fill", fill_value=0))
     total: Any = 0
     for corner in itertools.product(*axes):
         positions, weights = zip(*corner, strict=True)
@@ -131,7 +139,10 @@ def grid_sample(x: Array, grid: Array, method: int, padding: int, align_corners:
 def _grid_taps(
     grid: Array, size: int, method: int, padding: int, align_corners: bool
 ) -> Sequence[tuple[Array, Array]]:
-    """The positions that each point reads along one axis, each with its weight."""
+    """The positions that each point reads along one axis, each with its weight.
+
+    One outside the input is `size`, which reads a zero.
+    """
     centres = (grid + 1) / 2 * (size - 1) if align_corners else ((grid + 1) * size - 1) / 2
     inside = functools.partial(_folded, size=size, padding=padding, align_corners=align_corners)
     if method == _CUBIC:
@@ -143,7 +154,7 @@ def _grid_taps(
         centres = inside(centres)
         below = jnp.floor(centres)
         taps = [(below, below + 1 - centres), (below + 1, centres - below)]
-    return [(at.astype(int), jnp.where((at >= 0) & (at < size), w, 0)) for at, w in taps]
+    return [(jnp.where((at >= 0) & (at < size), at, size).astype(jnp.int32), w) for at, w in taps]
 
 
 def _folded(positions: Array, size: int, padding: int, align_corners: bool) -> Array:

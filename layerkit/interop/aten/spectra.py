@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import lax
 
+from layerkit.interop.aten.slopes import scale_gradient
 from layerkit.interop.aten.table import Array, Result, translates
 
 # PyTorch numbers its scalings: none, by the root of the size, and by the size.
@@ -35,4 +36,10 @@ def complex_fft(x: Array, axes: Sequence[int], scaling: int, is_forward: bool) -
 
 translates("view_as_real")(lambda x: jnp.stack([x.real, x.imag], -1))
 translates("view_as_complex")(lambda x: lax.complex(x[..., 0], x[..., 1]))
-translates("polar")(lambda size, angle: lax.complex(size * jnp.cos(angle), size * jnp.sin(angle)))
+
+
+@translates("polar")
+def polar(size: Array, angle: Array) -> Array:
+    """PyTorch reads the size's slope from the result's direction, and so has none at zero."""
+    size = scale_gradient(size, (size != 0).astype(size.dtype))
+    return lax.complex(size * jnp.cos(angle), size * jnp.sin(angle))
