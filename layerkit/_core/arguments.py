@@ -42,7 +42,31 @@ def as_array(op: str, name: str, value: Any) -> jax.Array:
             f"{op}: {name} must be real, got dtype {array.dtype}. "
             "Pass the real and imaginary parts as separate channels."
         )
+    # Without jax_enable_x64, JAX keeps the low half of a NumPy array's 64-bit integers.
+    is_integer = isinstance(value, np.ndarray) and value.dtype.kind in "iu"
+    if is_integer and value.size and value.dtype != array.dtype:
+        limits = np.iinfo(array.dtype)
+        for extreme in (int(value.min()), int(value.max())):
+            if not limits.min <= extreme <= limits.max:
+                raise ValueError(
+                    f"{op}: {name} holds {extreme}, which {array.dtype} cannot. "
+                    "Pass smaller values, or set jax_enable_x64."
+                )
     return array
+
+
+def as_flags(op: str, name: str, array: jax.Array) -> jax.Array:
+    """Returns booleans, from booleans or integers.
+
+    Floats have two conventions, in which all zeros means all false and all true.
+    """
+    if jnp.issubdtype(array.dtype, jnp.floating):
+        raise TypeError(
+            f"{op}: {name} must be booleans or integers, got dtype {array.dtype}. Pass "
+            f"`{name} != 0` if zero means false, or `{name} >= 0` if it is additive, as in "
+            "attention, where zero means true and a negative entry false."
+        )
+    return array.astype(bool)
 
 
 def float_type(*arrays: jax.Array | None) -> np.dtype:

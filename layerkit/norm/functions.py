@@ -46,8 +46,9 @@ def batch_norm_train(
       bias: likewise.
       reduction_axes: by default every axis but the last.
       epsilon: added to the variance.
-      mask: broadcasts to `x`. An entry where it is false, even a NaN, is normalised like the
-        rest, but reaches neither the statistics nor any gradient but its own.
+      mask: booleans or integers that broadcast to `x`. An entry where it is false, even a NaN,
+        is normalised like the rest, but reaches neither the statistics nor any gradient but its
+        own.
       axis_name: an axis of `vmap` or `shard_map` to take the statistics over too. Each shard
         weighs as much as it has visible entries.
       implementation: `"native"`, `"xla"`, or None for the fastest on the platform.
@@ -278,4 +279,4 @@ def _check_mask(op: str, mask: ArrayLike, x: jax.Array) -> jax.Array:
             f"{op}: mask of shape {mask.shape} does not broadcast to x of shape {x.shape}. "
             "For a mask without the channel axis, pass mask[..., None]."
         )
-    return mask.astype(bool).reshape(shape)
+    return arguments.as_flags(op, "mask", mask).reshape(shape)

@@ -40,12 +40,10 @@ def unroll(
       x: a pytree of arrays `(*batch, T, ...)`.
       state: a pytree of arrays `(*batch, ...)`, or `None` to start from `initial_state`.
       time_axis: the axis of `T`. The axes before it are batch axes.
-      mask: `(*batch, T)`. A false step keeps the state and outputs zeros, and its input
-        affects no value or gradient. It may lie anywhere in the sequence. A float mask with a
-        negative entry is additive, as `where(valid, 0, -inf)`: it hides just those entries. One
-        of zeros alone hides every step.
+      mask: `(*batch, T)` booleans or integers. A false step keeps the state and outputs zeros,
+        and its input affects no value or gradient. It may lie anywhere in the sequence.
       lengths: `(*batch,)` integers. Masks every step `t >= lengths`.
-      resets: `(*batch, T)`. True at `t` marks a boundary between steps `t - 1` and `t`. The
+      resets: like `mask`. True at `t` marks a boundary between steps `t - 1` and `t`. The
         first valid step past it, in running order, starts from `initial_state`.
       initial_state: what a reset restores, with or without the batch axes. By default `state`.
       reverse: runs from the last step to the first. Outputs stay in the order of `x`.

@@ -68,7 +68,7 @@ def make_schedule(
     truncate_gradient: int | None,
 ) -> Schedule:
     """Checks the sequence options against `shape`, which is `(*batch, T)`."""
-    valid = None if mask is None else _valid_steps(_step_flags(caller, "mask", mask, shape))
+    valid = None if mask is None else _step_flags(caller, "mask", mask, shape)
     if lengths is not None:
         within = _within_lengths(caller, lengths, shape)
         valid = within if valid is None else valid & within
@@ -77,8 +77,7 @@ def make_schedule(
 
     restart = None
     if resets is not None:
-        boundaries = _step_flags(caller, "resets", resets, shape).astype(bool)
-        restart = _restarts(boundaries, running, reverse)
+        restart = _restarts(_step_flags(caller, "resets", resets, shape), running, reverse)
 
     frozen = None
     if truncate_gradient is not None:
@@ -121,15 +120,7 @@ def _step_flags(caller: str, name: str, flags: ArrayLike, shape: tuple[int, ...]
             f"{caller}: {name} has shape {flags.shape}, but x calls for {shape}: "
             "one flag for each step of each sequence, as (*batch, T)."
         )
-    return flags
-
-
-def _valid_steps(mask: Array) -> Array:
-    """A float mask with a negative entry is additive, as attention's are: zero means valid."""
-    if not jnp.issubdtype(mask.dtype, jnp.floating):
-        return mask.astype(bool)
-    hidden = mask < 0
-    return jnp.where(hidden.any(), ~hidden, mask != 0)
+    return arguments.as_flags(caller, name, flags)
 
 
 def _within_lengths(caller: str, lengths: ArrayLike, shape: tuple[int, ...]) -> Array:

@@ -130,8 +130,14 @@ def test_hidden_entries_reach_nothing_else(hidden, implementation):
 
 def test_mask_for_each_entry(implementation):
     x, noise = normal((37, 5, 11), (37, 1, 11))
-    _, mean, var = batch_norm_train(x, mask=np.float32(noise > 0), implementation=implementation)
+    _, mean, var = batch_norm_train(x, mask=np.int8(noise > 0), implementation=implementation)
     assert_close((mean, var), (x.mean((0, 1), where=noise > 0), x.var((0, 1), where=noise > 0)))
+
+
+def test_a_float_mask_is_refused():
+    """An additive one would be read inverted, and weights as if they were all one."""
+    with pytest.raises(TypeError, match=r"mask must be booleans.*`mask != 0`.*`mask >= 0`"):
+        batch_norm_train(np.ones((2, 3)), mask=np.array([[0], [-np.inf]]))
 
 
 @pytest.mark.parametrize(("rows", "mask"), [(5, False), (0, None)])

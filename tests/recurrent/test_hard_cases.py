@@ -10,6 +10,7 @@ import pytest
 from flax import nnx
 
 import layerkit
+from layerkit import linen
 from layerkit.recurrent import generate, ntm, temperature_sampler, unroll
 from tests.recurrent import samples
 from tests.recurrent.samples import random_machine
@@ -55,30 +56,53 @@ def test_padding_and_holes_are_as_if_absent_even_when_nan(layer, reverse):
     assert_close(actual, at_valid_steps(compact, first_three))
 
 
-def test_an_additive_mask_is_never_read_inverted(layer):
+FLOAT_FLAGS = r"{0} must be booleans or integers.*`{0} != 0`.*`{0} >= 0`"
+
+
+@pytest.mark.parametrize("name", ["mask", "resets"])
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_the_functions_refuse_float_flags(name, dtype, layer):
+    """All zeros is all padding in one convention, and none in the other."""
     function, params = layer
-    x, valid = normal((2, 3, FEATURES)), np.array([[1, 0, 1], [1, 1, 1]], np.float32)
-    run = jax.jit(lambda mask: function(params, x, mask=mask))
-    expected = run(valid)
-    np.testing.assert_array_equal(np.any(expected[0], axis=-1), valid)
-    for fill in (-np.inf, -1e4, np.finfo(np.float32).min):
-        assert_close(run(np.where(valid, np.float32(0), np.float32(fill))), expected, 0)
-    assert not np.any(run(0 * valid)[0])
+    x, flags = normal((2, 3, FEATURES)), {name: np.zeros((2, 3), dtype)}
+    with pytest.raises(TypeError, match=FLOAT_FLAGS.format(name)):
+        jax.eval_shape(lambda flags: function(params, x, **flags), flags)
+    with pytest.raises(TypeError, match=FLOAT_FLAGS.format(name)):
+        unroll(lambda s, x_t: (s, x_t), x, x[:, 0], **flags)
+
+
+@pytest.mark.parametrize("name", ["mask", "resets"])
+@pytest.mark.parametrize("kind", ["RNN", "LSTM", "GRU", "NTM"])
+def test_the_modules_refuse_float_flags(kind, name):
+    x, flags = normal((2, 3, FEATURES)), {name: np.zeros((2, 3))}
+    for call in (
+        lambda: getattr(layerkit, kind)(FEATURES, 2, rngs=nnx.Rngs(0))(x, **flags),
+        lambda: getattr(linen, kind)(2).init(jax.random.key(0), x, **flags),
+    ):
+        with pytest.raises(TypeError, match=FLOAT_FLAGS.format(name)):
+            jax.eval_shape(call)
 
 
 @pytest.mark.parametrize(
     ("mask", "total"),
     [
-        (np.array([0, -np.inf, 0]), 101),
-        (np.array([-0.0, -0.0, -1e9], jnp.bfloat16), 11),
-        (np.array([0.0, 1.0, 0.0]), 10),
-        (np.zeros(3), 0),
+        (np.array([0, -np.inf, 0]) >= 0, 101),
+        (np.array([-0.0, -0.0, -1e9], jnp.bfloat16) >= 0, 11),
+        (np.zeros(3) >= 0, 111),
+        (np.array([0.0, 1.0, 0.0]) != 0, 10),
+        (np.zeros(3) != 0, 0),
         (np.array([0, -1, 1]), 110),
     ],
 )
-def test_constant_masks_of_every_type(mask, total):
+def test_both_remedies_and_integers_serve_as_masks(mask, total):
     x = np.array([1, 10, 100])
     assert unroll(lambda s, x_t: (s + x_t, s), x, 0, mask=mask, time_axis=0)[1] == total
+
+
+def test_a_length_that_int32_cannot_hold_does_not_wrap(layer):
+    function, params = layer
+    with pytest.raises(ValueError, match=r"lengths holds 4294967297, which int32 cannot"):
+        function(params, normal((2, 3, FEATURES)), lengths=np.array([2, 2**32 + 1]))
 
 
 @pytest.mark.parametrize(
@@ -92,7 +116,7 @@ def test_constant_masks_of_every_type(mask, total):
 )
 def test_jaxs_strict_settings_with_bfloat16(name, options):
     x = normal((2, 3, FEATURES), dtype=jnp.bfloat16)
-    flags = {"mask": x[..., 0], "resets": x[..., 1] > 0, "lengths": np.array([3, 2], np.uint8)}
+    flags = {"mask": x[..., 0] > -1, "resets": x[..., 1] > 0, "lengths": np.array([3, 2], np.uint8)}
 
     def build():
         module = getattr(layerkit, name)

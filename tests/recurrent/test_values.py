@@ -40,7 +40,7 @@ def check_against_oracle(cell, implementation, inputs, **options):
 def check_reference(case, function, params, state, names):
     steps = int(case["gradient_steps"])
     options = {
-        "mask": case.get("mask"),
+        "mask": case["mask"] != 0 if "mask" in case else None,
         "reverse": case["backwards"].item(),
         "truncate_gradient": None if steps < 0 else steps,
         "hold_outputs": True,
