@@ -60,9 +60,10 @@ function(add_kernels instruction_set)
 endfunction()
 
 add_kernels(baseline)
+# layerkit/_core/native.py checks the CPU for each of these flags.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernels(avx2 -mavx2 -mfma -mf16c)
-  add_kernels(avx512 -mavx2 -mfma -mavx512f -mavx512vl -mavx512dq -mavx512bw)
+  add_kernels(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512vl -mavx512dq -mavx512bw)
 endif()
 if(LAYERKIT_REPLAY)
   # AVX-512's vector width and tiles, on any CPU.

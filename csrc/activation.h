@@ -91,7 +91,8 @@ class Activation {
   // From the option `name`, if the call has it, and for a ramp also `name`_slopes.
   Activation(const Options& options, const std::string& name) {
     if (!options.has(name)) return;
-    const std::string& text = options.text(name);
+    const std::string_view text =
+        options.choice(name, {"identity", "ramp", "gelu", "gelu_tanh", "silu"});
     if (text == "ramp") {
       family_ = kRamp;
       ramp_ = {options.real(name + "_slopes", 0), options.real(name + "_slopes", 1)};
@@ -100,6 +101,8 @@ class Activation {
       gated_ = {text == "gelu" ? Gated::kGelu : text == "silu" ? Gated::kSilu : Gated::kGeluTanh};
     }
   }
+
+  static OptionNames options(const std::string& name) { return {name, name + "_slopes"}; }
 
   bool is_identity() const { return family_ == kIdentity; }
 

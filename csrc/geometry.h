@@ -37,6 +37,8 @@ struct WindowAxis {
 // Depth, height and width.
 using Geometry = std::array<WindowAxis, 3>;
 
+inline OptionNames geometry_options() { return {"window", "strides", "dilation", "low_padding"}; }
+
 // From the options of Python's `Geometry`, and the (N, D, H, W, C) on each side of the window.
 inline Geometry read_geometry(const Options& options, const std::vector<Index>& input,
                               const std::vector<Index>& output) {

@@ -2,6 +2,10 @@
 #include <exception>
 #include <string>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 #include "huge_pages.h"
 #include "kernel.h"
 #include "xla/ffi/api/ffi.h"
@@ -44,7 +48,7 @@ struct MappedBuffer {
 
 using Buffers = std::vector<MappedBuffer>;
 
-void run_mapped(Kernel kernel, Call call, const Buffers& inputs, const Buffers& results,
+void run_mapped(const Kernel& kernel, Call call, const Buffers& inputs, const Buffers& results,
                 size_t sample_inputs) {
   const auto is_empty = [](const MappedBuffer& each) { return each.slice_bytes == 0; };
   const Index slices = results[0].slices();
@@ -67,18 +71,21 @@ void run_mapped(Kernel kernel, Call call, const Buffers& inputs, const Buffers& 
   }
 }
 
-// Every attribute is a string or a list of integers.
-Options read_options(const ffi::Dictionary& attributes) {
+// Every attribute is a string or a list of integers. Three are for the handler, and the others for
+// the kernel.
+std::pair<Options, Options> read_options(const ffi::Dictionary& attributes) {
   using Integers = ffi::Span<const int64_t>;
-  Options options;
+  Options of_handler, of_kernel;
   for (const std::string_view name : attributes) {
+    const bool is_own = name == "kernel" || name == "first_result_rank" || name == "sample_inputs";
+    Options& options = is_own ? of_handler : of_kernel;
     if (attributes.contains<std::string_view>(name)) {
       options.add(name, attributes.get<std::string_view>(name).value());
     } else if (auto integers = attributes.get<Integers>(name); integers.has_value()) {
       options.add(name, std::vector<Index>(integers->begin(), integers->end()));
     }
   }
-  return options;
+  return {std::move(of_handler), std::move(of_kernel)};
 }
 
 ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
@@ -93,9 +100,9 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingR
     return ffi::Error(code, "layerkit's " + std::string(name) + " failed: " + error.what());
   };
   try {
-    const Options options = read_options(attributes);
+    const auto [own, options] = read_options(attributes);
     const auto result = [&](size_t index) { return *rets.get<ffi::AnyBuffer>(index).value(); };
-    const Index mapped_rank = result(0).dimensions().size() - options.integer("first_result_rank");
+    const Index mapped_rank = result(0).dimensions().size() - own.integer("first_result_rank");
     Buffers inputs, results;
     for (size_t index = 0; index < args.size(); ++index) {
       inputs.emplace_back(args.get<ffi::AnyBuffer>(index).value(), mapped_rank);
@@ -109,7 +116,7 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingR
     });
     const FlushSubnormals flush;
     run_mapped(kernel->second, {{}, {}, options, workers}, inputs, results,
-               options.integer("sample_inputs"));
+               own.integer("sample_inputs"));
   } catch (const std::invalid_argument& error) {
     return failure(ffi::ErrorCode::kInvalidArgument, error);
   } catch (const std::exception& error) {
@@ -131,18 +138,21 @@ extern "C" XLA_FFI_Error* layerkit_handler(XLA_FFI_CallFrame* frame) {
   return layerkit::kHandler(frame);
 }
 
-// The features are those that CMakeLists.txt compiles each library for.
-extern "C" int layerkit_cpu_supports(const char* instruction_set) {
-  const std::string_view name = instruction_set;
+// Takes the name of a compiler's flag, without its -m. A feature that is not listed here is absent.
+extern "C" int layerkit_cpu_supports([[maybe_unused]] const char* feature) {
 #if defined(__x86_64__)
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (name == "avx2") return avx2;
-  if (name == "avx512") {
-    return avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
-           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw");
-  }
+  const std::string_view name = feature;
+  if (name == "avx2") return __builtin_cpu_supports("avx2") != 0;
+  if (name == "fma") return __builtin_cpu_supports("fma") != 0;
+  if (name == "avx512f") return __builtin_cpu_supports("avx512f") != 0;
+  if (name == "avx512vl") return __builtin_cpu_supports("avx512vl") != 0;
+  if (name == "avx512dq") return __builtin_cpu_supports("avx512dq") != 0;
+  if (name == "avx512bw") return __builtin_cpu_supports("avx512bw") != 0;
+  // Older compilers have no builtin for this one.
+  unsigned eax, ebx, ecx, edx;
+  if (name == "f16c") return __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C) != 0;
 #endif
-  return name == "baseline";
+  return false;
 }
 
 #pragma GCC visibility pop

@@ -39,6 +39,7 @@ struct Tensor {
   }
 };
 
+// No result shares memory with an input, so a kernel may start again after it has written some.
 struct Call {
   std::vector<Tensor> inputs;
   std::vector<Tensor> results;
@@ -46,15 +47,25 @@ struct Call {
   const Workers& workers;
 };
 
-using Kernel = void (*)(const Call&);
+struct Kernel {
+  void operator()(const Call& call) const {
+    call.options.check_names(option_names);
+    function(call);
+  }
+
+  void (*function)(const Call&);
+  OptionNames option_names;
+};
 
 inline std::map<std::string_view, Kernel>& kernels() {
   static std::map<std::string_view, Kernel> by_name;
   return by_name;
 }
 
-// Offers the function `name` to Python's `Library.call`. It is not called if every result is empty.
-#define LAYERKIT_KERNEL(name) \
-  [[maybe_unused]] const bool name##_is_registered = kernels().emplace(#name, name).second
+// Offers the function `name` to Python's `Library.call`, with the `OptionNames` that it takes. It
+// is not called if every result is empty.
+#define LAYERKIT_KERNEL(name, ...)                   \
+  [[maybe_unused]] const bool name##_is_registered = \
+      kernels().emplace(#name, Kernel{name, __VA_ARGS__}).second
 
 }  // namespace layerkit

@@ -133,6 +133,18 @@ LAYERKIT_INLINE float sum_lanes(Vec value) {
   return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
+LAYERKIT_INLINE bool all_finite(Vec value) {
+  // The others become NaN.
+  const Vec zeros = value * 0;
+#if defined(__AVX512F__)
+  return _mm512_cmp_ps_mask(zeros, zeros, _CMP_UNORD_Q) == 0;
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(Vec(zeros != zeros)) == 0;
+#else
+  return sum_lanes(zeros) == 0;
+#endif
+}
+
 template <int kValue>
 using Constant = std::integral_constant<int, kValue>;
 

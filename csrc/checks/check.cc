@@ -18,7 +18,7 @@ void check(const Call& call) {
   throw std::invalid_argument(message);
 }
 
-LAYERKIT_KERNEL(check);
+LAYERKIT_KERNEL(check, {"message"});
 
 }  // namespace
 }  // namespace layerkit::checks

@@ -1,4 +1,5 @@
-// The three convolutions. Each states its correlation, makes a plan, and runs it.
+// The three convolutions. Each states its correlation, makes a plan, and runs it. Where Winograd's
+// method gives up on a sum that is not finite, a second plan starts again with the direct one.
 #include <cstdio>
 
 #include "conv/plan.h"
@@ -10,6 +11,9 @@ namespace {
 Constraints constraints(const Options& options, Index threads) {
   return {threads, options.flag("exact"), options.text("force_plan")};
 }
+
+// For the work that Winograd's method gave up on.
+Constraints direct_only(const Workers& workers) { return {workers.count(), true, ""}; }
 
 template <typename AnyPlan>
 void print_if_asked(const Call& call, const char* name, const Shapes& shapes, const AnyPlan& plan) {
@@ -40,6 +44,9 @@ class Inputs {
     return VoxelReader(volume, affine ? affine->as() : nullptr,
                        Activation(call_.options, name + "_activation"));
   }
+  static OptionNames volume_options(const std::string& name) {
+    return OptionNames{name + "_has_affine"} + Activation::options(name + "_activation");
+  }
 
  private:
   const Call& call_;
@@ -57,11 +64,16 @@ void correlate(const Call& call, bool is_transposed) {
                                   Activation(call.options, "output_activation"))};
   Shapes shapes{call.inputs[0].shape, kernel.shape, output.shape};
   if (is_transposed) std::swap(shapes.x, shapes.y);
-  const Plan plan =
-      make_plan((is_transposed ? transposed_convolution : convolution)(shapes, call.options),
-                constraints(call.options, call.workers.count()));
+  const Correlation correlation =
+      (is_transposed ? transposed_convolution : convolution)(shapes, call.options);
+  const Plan plan = make_plan(correlation, constraints(call.options, call.workers.count()));
   print_if_asked(call, is_transposed ? "conv_transpose" : "conv", shapes, plan);
-  for (const winograd::Plan& part : plan.winograd) run(part, arrays, call.workers);
+  for (const winograd::Plan& part : plan.winograd) {
+    for (const Range samples : run(part, arrays, call.workers)) {
+      const Correlation rest{correlation.channels, {of_samples(part.tiling.phase, samples)}};
+      run(*make_plan(rest, direct_only(call.workers)).direct, arrays, call.workers);
+    }
+  }
   if (plan.direct) run(*plan.direct, arrays, call.workers);
 }
 
@@ -96,20 +108,25 @@ void conv_kernel_grad(const Call& call) {
   const Shapes shapes{x.shape, kernel.shape, inputs.peek().shape};
   const GradientArrays arrays{input, inputs.next_volume("dy"), kernel};
   const Correlation correlation = convolution(shapes, call.options);
-  const GradientPlan plan =
+  GradientPlan plan =
       make_gradient_plan(correlation, constraints(call.options, call.workers.count()));
   print_if_asked(call, "conv_kernel_grad", shapes, plan);
-  std::visit([&](const auto& method) { run(method, arrays, call.workers); }, plan);
+  const auto* tiled = std::get_if<winograd::GradientPlan>(&plan);
+  if (tiled && !run(*tiled, arrays, call.workers)) {
+    plan = make_gradient_plan(correlation, direct_only(call.workers));
+  }
+  if (const auto* boxed = std::get_if<direct::GradientPlan>(&plan))
+    run(*boxed, arrays, call.workers);
   zero_other_taps(kernel, &correlation.phases[0], call.workers);
 }
 
 // -> the text of the plan that the kernel named `of` would run on `threads`, padded with zeros
 void conv_plan(const Call& call) {
   const Options& options = call.options;
+  const std::string_view of = options.choice("of", {"conv", "conv_transpose", "conv_kernel_grad"});
   const Shapes shapes{options.integers("x_shape"), options.integers("kernel_shape"),
                       options.integers("y_shape")};
   const Constraints wanted = constraints(options, options.integer("threads"));
-  const std::string& of = options.text("of");
   const Correlation correlation = of == "conv_transpose" ? transposed_convolution(shapes, options)
                                                          : convolution(shapes, options);
   std::string text = of == "conv_kernel_grad" ? describe(make_gradient_plan(correlation, wanted))
@@ -120,10 +137,18 @@ void conv_plan(const Call& call) {
   text.copy(call.results[0].as<char>(), room);
 }
 
-LAYERKIT_KERNEL(conv);
-LAYERKIT_KERNEL(conv_transpose);
-LAYERKIT_KERNEL(conv_kernel_grad);
-LAYERKIT_KERNEL(conv_plan);
+const OptionNames kPlanOptions =
+    geometry_options() + OptionNames{"groups", "exact", "force_plan", "print_plan"};
+const OptionNames kCorrelateOptions = kPlanOptions + Inputs::volume_options("input") +
+                                      Activation::options("output_activation") +
+                                      OptionNames{"has_residual", "has_scale"};
+
+LAYERKIT_KERNEL(conv, kCorrelateOptions);
+LAYERKIT_KERNEL(conv_transpose, kCorrelateOptions);
+LAYERKIT_KERNEL(conv_kernel_grad,
+                kPlanOptions + Inputs::volume_options("x") + Inputs::volume_options("dy"));
+LAYERKIT_KERNEL(conv_plan,
+                kPlanOptions + OptionNames{"of", "x_shape", "kernel_shape", "y_shape", "threads"});
 
 }  // namespace
 }  // namespace layerkit::conv

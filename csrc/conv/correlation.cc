@@ -63,6 +63,14 @@ Phase trimmed(Phase phase) {
 
 }  // namespace
 
+Phase of_samples(Phase phase, Range samples) {
+  Axis& axis = phase.axes[0];
+  axis.outputs = samples.size();
+  axis.origin += samples.first;
+  phase.output_offset += samples.first * axis.output_pitch;
+  return phase;
+}
+
 Correlation convolution(const Shapes& shapes, const Options& options) {
   const Geometry geometry = read_geometry(options, shapes.x, shapes.y);
   const Extents x = pitches(shapes.x), y = pitches(shapes.y), kernel = pitches(shapes.kernel);

@@ -32,6 +32,9 @@ struct Phase {
   }
 };
 
+// The part of a phase that lies in some of its samples.
+Phase of_samples(Phase phase, Range samples);
+
 // `inputs` and `outputs` count the channels of one group. The pitches are those of the weights.
 struct Channels {
   Index groups, inputs, outputs;

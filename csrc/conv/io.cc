@@ -73,8 +73,8 @@ VoxelWriter::VoxelWriter(const Tensor& volume, const Tensor& bias, const Tensor*
       bias_(padded(&bias, bias.size(), 0)),
       activation_(activation),
       // A line that two stores share would go to memory twice.
-      streams_(is_worth_streaming(volume) && elements_.floats() && bias.size() % kLineFloats == 0 &&
-               !(residual && residual->data == volume.data)) {}
+      streams_(is_worth_streaming(volume) && elements_.floats() && bias.size() % kLineFloats == 0) {
+}
 
 template <typename Voxels>
 LAYERKIT_INLINE void VoxelWriter::write_each(Range channels, const Voxels& voxels) const {

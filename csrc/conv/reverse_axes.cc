@@ -69,7 +69,7 @@ void reverse_axes(const Call& call) {
   });
 }
 
-LAYERKIT_KERNEL(reverse_axes);
+LAYERKIT_KERNEL(reverse_axes, {});
 
 }  // namespace
 }  // namespace layerkit::conv

@@ -318,10 +318,10 @@ void column_sums(const Call& call) {
       [&](Index index, const auto& total) { call.results[0].as()[index] = total.plain; });
 }
 
-LAYERKIT_KERNEL(moments);
-LAYERKIT_KERNEL(gradient_sums);
-LAYERKIT_KERNEL(activated_gradient_sums);
-LAYERKIT_KERNEL(column_sums);
+LAYERKIT_KERNEL(moments, {"group_size"});
+LAYERKIT_KERNEL(gradient_sums, {});
+LAYERKIT_KERNEL(activated_gradient_sums, Activation::options("activation"));
+LAYERKIT_KERNEL(column_sums, {});
 
 }  // namespace
 }  // namespace layerkit

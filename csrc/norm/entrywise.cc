@@ -92,9 +92,9 @@ void activate_backward(const Call& call) {
   });
 }
 
-LAYERKIT_KERNEL(norm_input_gradient);
-LAYERKIT_KERNEL(activate);
-LAYERKIT_KERNEL(activate_backward);
+LAYERKIT_KERNEL(norm_input_gradient, {});
+LAYERKIT_KERNEL(activate, Activation::options("activation"));
+LAYERKIT_KERNEL(activate_backward, Activation::options("activation"));
 
 }  // namespace
 }  // namespace layerkit

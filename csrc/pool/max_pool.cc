@@ -112,7 +112,7 @@ void pool(const Call& call) {
 // x -> y, [winners]
 void max_pool(const Call& call) { call.results.size() > 1 ? pool<true>(call) : pool<false>(call); }
 
-LAYERKIT_KERNEL(max_pool);
+LAYERKIT_KERNEL(max_pool, geometry_options());
 
 }  // namespace
 }  // namespace layerkit

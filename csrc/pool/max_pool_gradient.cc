@@ -104,7 +104,7 @@ void add_at_winners(const Call& call) {
   });
 }
 
-LAYERKIT_KERNEL(add_at_winners);
+LAYERKIT_KERNEL(add_at_winners, geometry_options());
 
 }  // namespace
 }  // namespace layerkit

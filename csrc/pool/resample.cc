@@ -84,7 +84,7 @@ void resample(const Call& call) {
   });
 }
 
-LAYERKIT_KERNEL(resample);
+LAYERKIT_KERNEL(resample, {});
 
 }  // namespace
 }  // namespace layerkit

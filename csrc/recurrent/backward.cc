@@ -232,7 +232,7 @@ class Backward : public Layer {
 
 void recurrent_backward(const Call& call) { run_for_cell<Backward>(call); }
 
-LAYERKIT_KERNEL(recurrent_backward);
+LAYERKIT_KERNEL(recurrent_backward, layer_options());
 
 }  // namespace
 }  // namespace layerkit::recurrent

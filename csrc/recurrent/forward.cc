@@ -207,7 +207,7 @@ class Forward : public Layer {
 
 void recurrent_forward(const Call& call) { run_for_cell<Forward>(call); }
 
-LAYERKIT_KERNEL(recurrent_forward);
+LAYERKIT_KERNEL(recurrent_forward, layer_options());
 
 }  // namespace
 }  // namespace layerkit::recurrent

@@ -64,13 +64,15 @@ void run_for_cell(const Call& call) {
   const auto run = [&](auto&& kernel) {
     Team::gather(call.workers, kernel.threads, [&](Team& team) { kernel.run(team); });
   };
-  const std::string& cell = call.options.text("cell");
+  const std::string_view cell =
+      call.options.choice("cell", {"lstm", "lstm_with_peepholes", "gru", "gru_reset_first"});
   if (cell == "lstm") return run(Kernel<Lstm<false>>(call));
   if (cell == "lstm_with_peepholes") return run(Kernel<Lstm<true>>(call));
   if (cell == "gru") return run(Kernel<Gru<false>>(call));
-  if (cell == "gru_reset_first") return run(Kernel<Gru<true>>(call));
-  throw std::invalid_argument("there is no cell " + cell);
+  run(Kernel<Gru<true>>(call));
 }
+
+inline OptionNames layer_options() { return {"cell", "reverse", "holds", "all_parts"}; }
 
 // Takes the next `kCount` arrays of a call.
 template <int kCount>

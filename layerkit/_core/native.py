@@ -11,7 +11,13 @@ import numpy as np
 
 from layerkit._core import partitioning
 
-_BEST_FIRST = ("avx512", "avx2", "baseline")
+_AVX2 = ("avx2", "fma", "f16c")
+# The CPU features that CMakeLists.txt compiles each library for, the best library first.
+_FEATURES = {
+    "avx512": (*_AVX2, "avx512f", "avx512vl", "avx512dq", "avx512bw"),
+    "avx2": _AVX2,
+    "baseline": (),
+}
 
 # A kernel's settings, which it reads by name (`csrc/options.h`). A bool counts as an integer.
 Options = Mapping[str, int | Sequence[int] | str]
@@ -80,10 +86,13 @@ def _open(instruction_set: str) -> ctypes.CDLL:
         ) from error
 
 
+def _cpu_has(feature: str) -> bool:
+    return bool(_open("baseline").layerkit_cpu_supports(feature.encode()))
+
+
 def instruction_sets() -> tuple[str, ...]:
     """The instruction sets that this CPU can run, the best first."""
-    supports = _open("baseline").layerkit_cpu_supports
-    return tuple(name for name in _BEST_FIRST if supports(name.encode()))
+    return tuple(name for name, features in _FEATURES.items() if all(map(_cpu_has, features)))
 
 
 @functools.cache

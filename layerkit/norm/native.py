@@ -21,8 +21,9 @@ Array = jax.Array
 def moments(library: Library, spec: NormSpec, x: Array, mask: Array | None) -> list[Array]:
     matrices = _Matrices.of(library, spec, x)
     masks = [] if mask is None else [matrices.data(mask)]
+    inputs = [matrices.data(x), *masks]
     mean, var = _call(
-        library, "moments", [matrices.statistic_type] * 2, [matrices.data(x), *masks], spec
+        library, "moments", [matrices.statistic_type] * 2, inputs, group_size=spec.group_size
     )
     if matrices.parts > 1:
         # As Chan et al. (1979) merge variances, without squaring a large mean.
@@ -40,7 +41,7 @@ def gradient_sums(
     matrices = _Matrices.of(library, spec, x)
     masks = [] if mask is None else [matrices.data(mask)]
     inputs = [matrices.data(dy), matrices.data(x), matrices.statistic(mean), *masks]
-    sums = _call(library, "gradient_sums", [matrices.statistic_type] * 2, inputs, spec)
+    sums = _call(library, "gradient_sums", [matrices.statistic_type] * 2, inputs)
     return [(each.sum(0) if matrices.parts > 1 else each).reshape(mean.shape) for each in sums]
 
 
@@ -51,7 +52,7 @@ def input_gradient(library: Library, spec: NormSpec, dy: Array, x: Array, *terms
         return definition.input_gradient(spec, dy, x, *terms)
     inputs = [matrices.data(dy), matrices.data(x), *map(matrices.statistic, terms)]
     result = jax.ShapeDtypeStruct(matrices.shape, x.dtype)
-    return _call(library, "norm_input_gradient", [result], inputs, spec)[0].reshape(x.shape)
+    return _call(library, "norm_input_gradient", [result], inputs)[0].reshape(x.shape)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,8 +96,7 @@ def _call(
     kernel: str,
     results: list[jax.ShapeDtypeStruct],
     inputs: list[Array],
-    spec: NormSpec,
+    **options: int,
 ) -> Sequence[Array]:
     batch_axes = [0] * len(inputs), [0] * len(results)
-    options = {"group_size": spec.group_size}
     return library.call(kernel, results, *inputs, options=options, batch_axes=batch_axes)

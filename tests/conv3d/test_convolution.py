@@ -73,7 +73,7 @@ def test_highest_precision_keeps_exact_zeros(instruction_set):
     assert_close(fast, exact)
 
 
-def test_highest_precision_keeps_a_max_pools_ties(instruction_set):
+def test_a_max_pool_keeps_its_ties(instruction_set):
     x, kernel = normal((1, 8, 16, 16, 32), (3, 3, 3, 32, 32))
     x[:, :, :, 4:] = -1
 
@@ -87,7 +87,9 @@ def test_highest_precision_keeps_a_max_pools_ties(instruction_set):
 
     _, (expected,) = torch_output_and_gradients(theirs, [x], np.float32(1))
     assert_close(gradient(precision="highest"), expected)
-    assert np.abs(gradient() - expected).max() > 0.1 * np.abs(expected).max(), "as the manual warns"
+    # The tiles that hold neither data nor padding keep them at the default precision too.
+    flat = np.s_[:, 2:6, 5:11, 9:11]
+    assert_close(gradient()[flat], expected[flat])
 
 
 NO_PADS = ((0, 0),) * 3
@@ -166,10 +168,12 @@ def test_depthwise_matches_torch(strides, implementation):
     )
 
 
-def test_highest_precision_keeps_nan_to_its_window(implementation):
-    y, kernel = normal((1, 5, 8, 8, 32), (3, 3, 3, 32, 32))
-    y[0, 2, 3, 3] = np.nan
-    x = conv_transpose3d(y, kernel, strides=2, precision="highest", implementation=implementation)
+@pytest.mark.parametrize("precision", [None, "highest"])
+def test_a_transpose_keeps_nan_to_its_window(precision, implementation):
+    y, kernel = normal((2, 5, 8, 8, 32), (3, 3, 3, 32, 32))
+    y[1, 2, 3, 3] = np.nan
+    options = {"strides": 2, "precision": precision, "implementation": implementation}
+    x = jax.vmap(lambda y: conv_transpose3d(y, kernel, **options))(y)
     assert np.isnan(x).sum() == 27 * 32
 
 

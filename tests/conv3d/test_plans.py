@@ -1,5 +1,6 @@
 """Which plans the native convolutions choose, and that every plan they might choose is right."""
 
+import dataclasses
 import functools
 import re
 
@@ -39,7 +40,7 @@ def field(name, text):
     return value
 
 
-def run_all_three(library, conv):
+def run_all_three(library, conv, arrays=None):
     """Returns the output, and the gradients of `x` and the kernel. Each call compiles anew."""
     spec = spec_of(conv)
 
@@ -51,7 +52,7 @@ def run_all_three(library, conv):
             kernels.kernel_grad(library, spec, x, dy),
         )
 
-    return jax.block_until_ready(jax.jit(run)(*conv.arrays()))
+    return jax.block_until_ready(jax.jit(run)(*(arrays or conv.arrays())))
 
 
 @functools.cache
@@ -126,6 +127,7 @@ FORCED = {
     "winograd tile=1x2 taps=1x7": Conv(2, (3, 4, 23), 19, 35, (1, 2, 7)),
     "winograd tile=1x2 taps=1x3": Conv(2, (7, 9, 10), 19, 35, (3, 1, 1)),
 }
+WINOGRAD = [words for words in FORCED if words.startswith("winograd")]
 
 
 @pytest.mark.parametrize("words", FORCED)
@@ -140,6 +142,18 @@ def test_forced_plans_run_and_match_torch(words, library, monkeypatch, capfd):
     assert ran["conv_kernel_grad"].startswith(words.split(" weights")[0])
 
 
+@pytest.mark.parametrize("words", WINOGRAD)
+def test_every_tile_keeps_a_flat_background_flat(words, library, monkeypatch):
+    monkeypatch.setenv("LAYERKIT_DEBUG_FORCE_PLAN", words)
+    conv = dataclasses.replace(FORCED[words], batch=1, size=(24, 24, 24), pads=NO_PADS)
+    (x, kernel, bias), _ = conv.arrays()
+    x[:] = x[0, 0, 0, 0]
+    y = jax.jit(lambda x: kernels.conv(library, spec_of(conv), x, kernel, bias))(x)
+    # The last tile along an axis may reach past the volume.
+    whole_tiles = np.asarray(y)[0, :8, :8, :8]
+    np.testing.assert_array_equal(whole_tiles - whole_tiles[0, 0, 0], 0)
+
+
 @pytest.mark.parametrize(("words", "precision"), [("winograd", "highest"), ("tile=9x9", None)])
 def test_a_plan_that_cannot_be_forced_lists_the_candidates(words, precision, monkeypatch):
     monkeypatch.setenv("LAYERKIT_DEBUG_FORCE_PLAN", words)
@@ -150,9 +164,3 @@ def test_a_plan_that_cannot_be_forced_lists_the_candidates(words, precision, mon
 def test_there_is_no_plan_for_an_empty_batch():
     with pytest.raises(ValueError, match="batch=0"):
         plan(native.load(), Conv(0, (4, 4, 4), 8, 8))
-
-
-def test_a_kernel_names_the_option_that_it_lacks():
-    result = jax.ShapeDtypeStruct((1, 2), np.float32)
-    with pytest.raises(Exception, match="moments failed: the option group_size is missing"):
-        jax.block_until_ready(native.load().call("moments", [result] * 2, np.ones((1, 3, 2), "f")))

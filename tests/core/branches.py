@@ -14,7 +14,12 @@ def branch(x, kernel, bias):
     y, pullback = jax.vjp(conv3d, x, kernel, bias)
     up, up_pullback = jax.vjp(lambda *args: conv_transpose3d(*args, strides=2), x, kernel)
     pooled, pool_pullback = jax.vjp(lambda x: max_pool3d(x, 3, strides=2), up)
-    return y, pullback(y), up_pullback(up), pool_pullback(pooled), batch_norm_train(up)[1:]
+    # Winograd's method gives up on a sample with an infinity.
+    spoilt, spoilt_pullback = jax.vjp(
+        conv3d, jnp.vstack([x, x.at[0, 9, 9, 9, 0].set(np.inf)]), kernel
+    )
+    again = jax.tree.map(jnp.nan_to_num, (spoilt, spoilt_pullback(jnp.vstack([y, y]))))
+    return y, pullback(y), up_pullback(up), pool_pullback(pooled), batch_norm_train(up)[1:], again
 
 
 @jax.jit

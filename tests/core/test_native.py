@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import re
 import subprocess
 import sys
 
@@ -13,7 +14,7 @@ import pytest
 from layerkit._core import dispatch, native
 from layerkit.conv3d import conv3d, conv3d_kernel_grad, conv_transpose3d, max_pool3d
 from layerkit.norm import batch_norm_train
-from tests.support import assert_close, normal
+from tests.support import ROOT, assert_close, normal
 
 X, KERNEL = normal((1, 4, 4, 4, 2), (3, 3, 3, 2, 2))
 
@@ -36,6 +37,44 @@ def test_the_best_kernels_are_the_default():
 
 def test_each_instruction_set_can_be_chosen(instruction_set):
     assert f"layerkit_{instruction_set}" in lowered(conv3d)
+
+
+def test_a_library_needs_every_feature_that_it_is_compiled_for(monkeypatch):
+    libraries = re.findall(r"add_kernels\((\w+) (-m.*)\)", (ROOT / "CMakeLists.txt").read_text())
+    compiled = {name: re.findall(r"-m(\w+)", flags) for name, flags in libraries}
+    assert "f16c" in compiled["avx2"]
+    for missing in {"none"}.union(*compiled.values()):
+        monkeypatch.setattr(native, "_cpu_has", missing.__ne__)
+        able = {name for name, features in compiled.items() if missing not in features}
+        assert set(native.instruction_sets()) == able | {"baseline"}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc/cpuinfo")
+def test_the_cpu_has_the_features_that_linux_reports():
+    with open("/proc/cpuinfo") as file:
+        reported = file.read().split()
+    for feature in native._FEATURES["avx512"]:
+        assert native._cpu_has(feature) == (feature in reported), feature
+
+
+@pytest.mark.parametrize(
+    ("kernel", "options", "message"),
+    [
+        ("moments", {}, "group_size is missing"),
+        ("activate", {"activation": "mish"}, r"activation is 'mish', and not one of .*gelu_tanh"),
+        ("activate", {"activation": 1}, "activation is not a string"),
+        ("activate", {"activaton": "silu"}, r"activaton is not one of \(activation, "),
+        ("conv", {"input_activation": "elu"}, "input_activation is 'elu'"),
+        ("conv", {"has_residuals": True}, "has_residuals is not one of .*has_residual"),
+        ("recurrent_forward", {"cell": "rnn"}, "cell is 'rnn', and not one of .*lstm"),
+        ("conv_plan", {"of": "pool"}, "of is 'pool', and not one of .*conv_kernel_grad"),
+    ],
+)
+def test_a_kernel_refuses_options_that_it_does_not_know(kernel, options, message):
+    x = np.ones((1,) * (5 if kernel == "conv" else 3), np.float32)
+    results = [jax.ShapeDtypeStruct(x.shape, x.dtype)] * 2
+    with pytest.raises(Exception, match=f"{kernel} failed: the option {message}"):
+        jax.block_until_ready(native.load().call(kernel, results, *[x] * 4, options=options))
 
 
 def test_derivatives_of_every_order_are_native():

@@ -16,13 +16,13 @@ from layerkit.norm import batch_norm_train
 from tests.core.ops import OPS
 from tests.support import assert_close, normal
 
-# Large enough for Winograd's method, which spreads a NaN.
-VOLUME, KERNEL = normal((1, 8, 16, 16, 32), (3, 3, 3, 32, 32))
-VOLUME[0, 4, 7, 7, 0] = np.nan
+# Large enough for Winograd's method, which rounds some zeros beside the one voxel to tiny values.
+VOLUME, KERNEL = np.zeros((1, 8, 16, 16, 32), np.float32), normal((3, 3, 3, 32, 32))
+VOLUME[0, 4, 7, 7] = normal((32,))
 
 
-def nan_voxels(y):
-    return np.isnan(y).any(-1).sum()
+def reached_voxels(y):
+    return np.any(y, -1).sum()
 
 
 @pytest.mark.parametrize("setting", ["highest", "float32", "F32_F32_F32"])
@@ -35,20 +35,20 @@ def test_default_matmul_precision_acts_as_the_argument(setting):
         functools.partial(module.apply, variables),
     ]
     for layer in layers:
-        assert nan_voxels(layer(VOLUME)) > 27
+        assert reached_voxels(layer(VOLUME)) > 27
         with jax.default_matmul_precision(setting):
-            assert nan_voxels(layer(VOLUME)) == 27
-        assert nan_voxels(layer(VOLUME)) > 27
+            assert reached_voxels(layer(VOLUME)) == 27
+        assert reached_voxels(layer(VOLUME)) > 27
 
 
 def test_default_matmul_precision_passes_jits_cache_and_reaches_gradients():
-    conv, clean = jax.jit(conv3d), np.nan_to_num(VOLUME)
-    assert nan_voxels(conv(VOLUME, KERNEL)) > 27
+    conv, x = jax.jit(conv3d), normal(VOLUME.shape)
+    assert reached_voxels(conv(VOLUME, KERNEL)) > 27
     with jax.default_matmul_precision("highest"):
-        _, pullback = jax.vjp(conv, clean, KERNEL)
-        dkernel = conv3d_kernel_grad(clean, clean, 3)
-    assert nan_voxels(pullback(VOLUME)[0]) == 27
-    np.testing.assert_array_equal(dkernel, conv3d_kernel_grad(clean, clean, 3, precision="highest"))
+        _, pullback = jax.vjp(conv, x, KERNEL)
+        dkernel = conv3d_kernel_grad(x, x, 3)
+    assert reached_voxels(pullback(VOLUME)[0]) == 27
+    np.testing.assert_array_equal(dkernel, conv3d_kernel_grad(x, x, 3, precision="highest"))
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_default_matmul_precision_passes_jits_cache_and_reaches_gradients():
 )
 def test_the_argument_takes_dot_algorithms_and_beats_the_setting(precision, is_exact):
     with jax.default_matmul_precision("default" if is_exact else "highest"):
-        assert (nan_voxels(conv3d(VOLUME, KERNEL, precision=precision)) == 27) == is_exact
+        assert (reached_voxels(conv3d(VOLUME, KERNEL, precision=precision)) == 27) == is_exact
 
 
 @pytest.mark.parametrize("name", OPS)

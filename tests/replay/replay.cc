@@ -93,14 +93,11 @@ bool agree(Array& actual, Array& expected) {
   const Index size = expected.tensor().size();
   // Sums that cancel have no scale of their own. The tests' data is of order one.
   float largest = 0.1f;
-  bool has_nan = false;
   for (Index at = 0; at < size; ++at) {
-    has_nan |= std::isnan(theirs[at]);
     if (std::isfinite(theirs[at])) largest = std::max(largest, std::abs(theirs[at]));
   }
   for (Index at = 0; at < size; ++at) {
-    // How far a NaN spreads depends on the tile size.
-    if (has_nan && (std::isnan(ours[at]) || std::isnan(theirs[at]))) continue;
+    if (std::isnan(ours[at]) && std::isnan(theirs[at])) continue;
     if (ours[at] != theirs[at] && !(std::abs(ours[at] - theirs[at]) <=
                                     kTolerance * largest + last_bit * std::abs(theirs[at])))
       return false;

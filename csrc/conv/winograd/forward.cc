@@ -48,7 +48,7 @@ class Forward {
     inputs_.list_terms(plan.channels.inputs, term_steps_.part());
   }
 
-  void run() const {
+  std::vector<Range> run() const {
     const Index taps = tiling_.untiled.taps;
     workers_.parallel_for(is_local_ ? 0 : plan_.panels.size() * taps, [&](Index task, Index) {
       const WeightBlock block = weight_block(task / taps, part_of(terms_, taps, task % taps));
@@ -64,9 +64,28 @@ class Forward {
       }
       arrays_.output.finish();
     });
+    return abandoned_samples();
   }
 
  private:
+  std::vector<Range> abandoned_samples() const {
+    std::vector<Range> runs;
+    for (Index sample = 0; sample < Index(is_abandoned_.size()); ++sample) {
+      if (!is_abandoned_[sample]) continue;
+      if (runs.empty() || runs.back().end < sample) runs.push_back({sample, sample});
+      ++runs.back().end;
+    }
+    return runs;
+  }
+
+  bool is_abandoned(const TileBlock& block) const {
+    const Index last = tiling_.sample(block.tiles.end - 1);
+    for (Index sample = tiling_.sample(block.tiles.first); sample <= last; ++sample) {
+      if (!is_abandoned_[sample]) return false;
+    }
+    return true;
+  }
+
   // Each part is a tile block of a group.
   void pack_all_inputs() const {
     const Index inputs = plan_.channels.inputs, groups = plan_.channels.groups;
@@ -85,6 +104,7 @@ class Forward {
 
   void run_tile_block(const Plan::Task& task, Index index, Index worker) const {
     const TileBlock block = tiling_.block(index);
+    if (is_abandoned(block)) return;
     const Range input_channels = plan_.panels[task.panels.first].inputs;
     const Index group = input_channels.first / plan_.channels.inputs;
     const Index part = plan_.shares_inputs ? index * plan_.channels.groups + group : worker;
@@ -109,8 +129,10 @@ class Forward {
         multiply_points(weights, terms, vectors, submatrices, queue, part, worker);
       }
       for (Index row = 0; row < block.rows(); ++row) {
-        unpack_output(scheme_, sums_.part(worker) + row * vectors * kLanes, sum_pitch_,
-                      arrays_.output, output_tiles_.part(worker)[row], panel.outputs);
+        if (!unpack_output(scheme_, sums_.part(worker) + row * vectors * kLanes, sum_pitch_,
+                           arrays_.output, output_tiles_.part(worker)[row], panel.outputs)) {
+          is_abandoned_[tiling_.sample(block.tiles.first + row % block.tiles.size())] = true;
+        }
       }
     }
   }
@@ -190,12 +212,15 @@ class Forward {
   const Scratch<VoxelTile> output_tiles_{most_rows_, threads_};
   const Scratch<Submatrix> submatrices_{tiling_.most_planes, threads_};
   const Prefetcher prefetcher_{tiling_, threads_};
+  // For each sample, whether it has a sum that is not finite.
+  mutable std::vector<std::atomic<bool>> is_abandoned_ =
+      std::vector<std::atomic<bool>>(tiling_.phase.axes[0].outputs);
 };
 
 }  // namespace
 
-void run(const Plan& plan, const Arrays& arrays, const Workers& workers) {
-  Forward(plan, arrays, workers).run();
+std::vector<Range> run(const Plan& plan, const Arrays& arrays, const Workers& workers) {
+  return Forward(plan, arrays, workers).run();
 }
 
 }  // namespace layerkit::conv::winograd

@@ -19,7 +19,7 @@ class KernelGradient {
   KernelGradient(const GradientPlan& plan, const GradientArrays& arrays, const Workers& workers)
       : plan_(plan), arrays_(arrays), workers_(workers) {}
 
-  void run() const {
+  bool run() const {
     const Index blocks = plan_.blocks.size();
     workers_.parallel_for(plan_.tasks(), [&](Index index, Index worker) {
       const Index slice = index / blocks;
@@ -28,12 +28,14 @@ class KernelGradient {
                       gradient_.share(slice), worker};
       inputs_.list_terms(task.inputs.size(), term_rows_.part(worker));
       pad_rows(term_rows_.part(worker), tiling_.terms(task.inputs.size()));
-      for (Index block = task.tile_blocks.first; block < task.tile_blocks.end; ++block) {
+      for (Index block = task.tile_blocks.first; block < task.tile_blocks.end && is_finite_;
+           ++block) {
         run_tile_block(task, block);
       }
       finish_streaming();
     });
-    gradient_.add_up(workers_);
+    if (is_finite_) gradient_.add_up(workers_);
+    return is_finite_;
   }
 
  private:
@@ -79,7 +81,8 @@ class KernelGradient {
       }
       if (index + 1 < task.tile_blocks.end) continue;
       // This panel is complete, and still in the cache.
-      unpack_weights({tiling_, plan_.channels, panel, {0, terms}}, sums, sum_pitch_, task.share);
+      const WeightBlock weights{tiling_, plan_.channels, panel, {0, terms}};
+      if (!unpack_weights(weights, sums, sum_pitch_, task.share)) is_finite_ = false;
     }
   }
 
@@ -124,12 +127,13 @@ class KernelGradient {
   const Scratch<Index> term_rows_{most_rows_, threads_}, tile_steps_{tiling_.most_rows(), threads_};
   const Scratch<VoxelTile> output_tiles_{tiling_.most_rows(), threads_};
   const Prefetcher prefetcher_{tiling_, threads_};
+  mutable std::atomic<bool> is_finite_{true};
 };
 
 }  // namespace
 
-void run(const GradientPlan& plan, const GradientArrays& arrays, const Workers& workers) {
-  KernelGradient(plan, arrays, workers).run();
+bool run(const GradientPlan& plan, const GradientArrays& arrays, const Workers& workers) {
+  return KernelGradient(plan, arrays, workers).run();
 }
 
 }  // namespace layerkit::conv::winograd

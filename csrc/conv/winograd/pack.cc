@@ -163,12 +163,14 @@ void pack_output_gradient(const Scheme& scheme, const VoxelReader& gradient, con
              channels, points, pitch);
 }
 
-void unpack_output(const Scheme& scheme, const float* points, Index pitch,
+bool unpack_output(const Scheme& scheme, const float* points, Index pitch,
                    const VoxelWriter& output, const VoxelTile& tile, Range channels) {
   TileCopy copy;
   const Index width = round_up(channels.size(), kLanes), row_pitch = scheme.outputs(1) * width;
-  scheme.to_output(points, pitch, width / kLanes, copy.data, row_pitch, width);
+  const bool is_finite =
+      scheme.to_output(points, pitch, width / kLanes, copy.data, row_pitch, width);
   output.write(existing_part(tile), channels, {copy.data, row_pitch, width});
+  return is_finite;
 }
 
 void pack_weights(const WeightBlock& block, const WeightReader& weights, float* packed,
@@ -193,15 +195,16 @@ void pack_weights(const WeightBlock& block, const WeightReader& weights, float* 
   });
 }
 
-void unpack_weights(const WeightBlock& block, const float* sums, Index point_pitch,
+bool unpack_weights(const WeightBlock& block, const float* sums, Index point_pitch,
                     const WeightWriter& weights) {
   const Scheme& scheme = *block.tiling.scheme;
   const Index vectors = block.panel.output_vectors(), width = vectors * kLanes;
   const Index row_pitch = scheme.taps[1] * WeightCopy::kTapPitch;
   WeightCopy copy;
+  bool is_finite = true;
   for_each_run(block, kCopiedTerms, [&](const TapTile& tile, WeightMatrix matrix, Index term) {
-    scheme.to_weights(sums + term * width, point_pitch, matrix.rows * vectors, copy.data, row_pitch,
-                      WeightCopy::kTapPitch);
+    is_finite &= scheme.to_weights(sums + term * width, point_pitch, matrix.rows * vectors,
+                                   copy.data, row_pitch, WeightCopy::kTapPitch);
     for (Index row = 0; row < tile.rows; ++row) {
       for (Index column = 0; column < tile.columns; ++column) {
         weights.write(at_tap(matrix, tile, row, column),
@@ -209,6 +212,7 @@ void unpack_weights(const WeightBlock& block, const float* sums, Index point_pit
       }
     }
   });
+  return is_finite;
 }
 
 template <typename Weights>

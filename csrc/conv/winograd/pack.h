@@ -37,9 +37,10 @@ class PackedInputs {
 // Transforms some channels of a tile of the output's gradient, as those of an input.
 void pack_output_gradient(const Scheme& scheme, const VoxelReader& gradient, const VoxelTile& tile,
                           Range channels, float* points, Index pitch);
-// Transforms the sums of one tile and one panel back, and writes them.
-void unpack_output(const Scheme& scheme, const float* points, Index pitch,
-                   const VoxelWriter& output, const VoxelTile& tile, Range channels);
+// Transforms the sums of one tile and one panel back, and writes them. Returns whether they are
+// all finite.
+[[nodiscard]] bool unpack_output(const Scheme& scheme, const float* points, Index pitch,
+                                 const VoxelWriter& output, const VoxelTile& tile, Range channels);
 
 // The weights of some terms of one panel.
 struct WeightBlock {
@@ -52,8 +53,9 @@ struct WeightBlock {
 // `packed` and `sums` start at the block's first term, with their points `point_pitch` apart.
 void pack_weights(const WeightBlock& block, const WeightReader& weights, float* packed,
                   Index point_pitch);
-void unpack_weights(const WeightBlock& block, const float* sums, Index point_pitch,
-                    const WeightWriter& weights);
+// Returns whether they are all finite.
+[[nodiscard]] bool unpack_weights(const WeightBlock& block, const float* sums, Index point_pitch,
+                                  const WeightWriter& weights);
 
 // Queues the cache lines that those will touch.
 template <typename Weights>

@@ -66,7 +66,15 @@ struct GradientPlan {
   Index most_panels = 0, widest_panel = 0;
 };
 
-void run(const Plan& plan, const Arrays& arrays, const Workers& workers);
-void run(const GradientPlan& plan, const GradientArrays& arrays, const Workers& workers);
+// The transforms mix all the values of a tile. So they would spread a NaN or an infinity to sums
+// that do not read it, and may overflow where no sum does. So both of these give up once a sum is
+// not finite, and leave that work to the direct method.
+//
+// Returns the runs of samples that it gave up on.
+[[nodiscard]] std::vector<Range> run(const Plan& plan, const Arrays& arrays,
+                                     const Workers& workers);
+// Returns whether it finished.
+[[nodiscard]] bool run(const GradientPlan& plan, const GradientArrays& arrays,
+                       const Workers& workers);
 
 }  // namespace layerkit::conv::winograd

@@ -26,18 +26,27 @@ void to_points(const float* tile, Index row_pitch, Index column_pitch, Index vec
 }
 
 template <typename Down, typename Across>
-void from_points(const float* points, Index pitch, Index vectors, float* tile, Index row_pitch,
+bool from_points(const float* points, Index pitch, Index vectors, float* tile, Index row_pitch,
                  Index column_pitch) {
   const Index next_row = row_pitch - (Across::kRows - 1) * column_pitch;
+  bool is_finite = true;
   for (; vectors > 0; --vectors) {
     const float* from = advance(points, kLanes);
     float* to = advance(tile, kLanes);
+    // A NaN or an infinity shows in the sum of all results. With a sum for each column first, no
+    // addition waits for the one before.
+    Vec sums[Across::kRows];
     transform_tile<Across, Down>(
         [&](int, int) LAYERKIT_INLINE_LAMBDA { return load(advance(from, pitch)); },
-        [&](int column, int, Vec value) LAYERKIT_INLINE_LAMBDA {
+        [&](int column, int row, Vec value) LAYERKIT_INLINE_LAMBDA {
           store(advance(to, column + 1 < Across::kRows ? column_pitch : next_row), value);
+          sums[column] = row == 0 ? value : sums[column] + value;
         });
+    unrolled<Across::kRows - 1>([&](auto column)
+                                    LAYERKIT_INLINE_LAMBDA { sums[0] += sums[column + 1]; });
+    is_finite &= all_finite(sums[0]);
   }
+  return is_finite;
 }
 
 // So many points and taps down a tile, and then across it.

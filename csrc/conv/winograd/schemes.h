@@ -13,7 +13,8 @@ constexpr Index kMostPoints = 36, kMostTaps = 25;
 // points `pitch` floats apart.
 using ToPoints = void (*)(const float* tile, Index row_pitch, Index column_pitch, Index vectors,
                           float* points, Index pitch);
-using FromPoints = void (*)(const float* points, Index pitch, Index vectors, float* tile,
+// Returns false if a result is not finite, and may do so if one is nearly too large.
+using FromPoints = bool (*)(const float* points, Index pitch, Index vectors, float* tile,
                             Index row_pitch, Index column_pitch);
 
 struct Scheme {

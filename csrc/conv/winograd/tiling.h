@@ -91,6 +91,8 @@ class Tiling {
     return plane >= 0 && plane < untiled.input_size ? plane : -1;
   }
 
+  Index sample(Index tile) const { return position(tile)[0]; }
+
   // How many tiles lie side by side, from this one on.
   Index neighbours(Index tile) const {
     return across.spacing > 1 ? 1 : across.tiles - tile % across.tiles;

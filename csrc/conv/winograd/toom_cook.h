@@ -13,9 +13,12 @@
 
 namespace layerkit::conv::winograd {
 
-// The textbook's 0, ±1, ±2 round about four times worse than points whose powers stay near one.
+// Every set has the point 1 in this place, for the sake of `reads_differences`.
+constexpr int kPointOne = 1;
+
+// Of six points that include 1, these round least: a third as much as the textbook's 0, ±1, ±2.
 constexpr double finite_point(int points, int index) {
-  constexpr double kOfSix[] = {0, 0.625, -0.625, 1.5, -1.5}, kOfFewer[] = {0, 1, -1, 0.5};
+  constexpr double kOfSix[] = {0, 1, -1, 0.5, -2}, kOfFewer[] = {0, 1, -1, 0.5};
   constexpr double kOfEight[] = {0, 1, -1, 2, -2, 0.5, -0.5};
   return points == 8 ? kOfEight[index] : points == 6 ? kOfSix[index] : kOfFewer[index];
 }
@@ -66,6 +69,26 @@ struct Transposed {
   static constexpr double at(int row, int column) { return Matrix::at(column, row); }
 };
 
+// The same map, of the differences between neighbouring values. Only for rows that sum to zero.
+template <typename Matrix>
+struct OfDifferences {
+  static constexpr int kRows = Matrix::kRows, kColumns = Matrix::kColumns - 1;
+  static constexpr double at(int row, int column) {
+    double sum = 0;
+    for (int k = 0; k <= column; ++k) sum -= Matrix::at(row, k);
+    return sum;
+  }
+};
+
+// Every numerator but that of the point 1 has the factor x - 1. Computed from differences, those
+// rows are exactly zero for a constant input, and the powers of 1 then give all outputs the same
+// bits. So a flat background stays flat, and a max pool after it keeps its ties. With four points
+// or fewer, each such row is one difference already.
+template <typename Matrix>
+constexpr bool reads_differences(int row) {
+  return std::is_same_v<Matrix, Numerators<Matrix::kRows>> && Matrix::kRows > 4 && row != kPointOne;
+}
+
 // The term that a row's sum starts from: one that needs no multiplication, if there is one.
 template <typename Matrix>
 constexpr int first_term(int row) {
@@ -78,7 +101,7 @@ constexpr int first_term(int row) {
 }
 
 template <typename Matrix, int kRow>
-LAYERKIT_INLINE Vec row_times(const Vec* values) {
+LAYERKIT_INLINE Vec weighted_sum(const Vec* values) {
   constexpr int kFirst = first_term<Matrix>(kRow);
   constexpr float kFirstFactor = Matrix::at(kRow, kFirst);
   Vec sum = values[kFirst] * kFirstFactor;
@@ -87,6 +110,19 @@ LAYERKIT_INLINE Vec row_times(const Vec* values) {
     if constexpr (kFactor != 0 && column != kFirst) sum += values[column] * kFactor;
   });
   return sum;
+}
+
+template <typename Matrix, int kRow>
+LAYERKIT_INLINE Vec row_times(const Vec* values) {
+  if constexpr (reads_differences<Matrix>(kRow)) {
+    // The compiler computes these once for all rows.
+    Vec differences[Matrix::kColumns - 1];
+    unrolled<Matrix::kColumns - 1>(
+        [&](auto k) LAYERKIT_INLINE_LAMBDA { differences[k] = values[k + 1] - values[k]; });
+    return weighted_sum<OfDifferences<Matrix>, kRow>(differences);
+  } else {
+    return weighted_sum<Matrix, kRow>(values);
+  }
 }
 
 // Computes Down · tile · Acrossᵀ. get(row, column) reads the tile, and put(row, column, value)

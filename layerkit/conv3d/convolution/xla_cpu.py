@@ -6,6 +6,7 @@ nothing is gained, these call the definition.
 """
 
 import dataclasses
+import functools
 import math
 
 import jax
@@ -64,14 +65,30 @@ def conv(spec: ConvSpec, x: Array, kernel: Array, bias: Array | None) -> Array:
 
 
 def transpose(spec: ConvSpec, y: Array, kernel: Array, bias: Array | None) -> Array:
-    """One convolution at stride 1, with an output channel for each phase of the stride."""
+    """By phases, so that no inserted zero is multiplied."""
+    if any(axis.stride > 1 and axis.dilation > 1 for axis in spec.geometry):
+        return definition.transpose(spec, y, kernel, bias)
+    if all(axis.window % axis.stride == 0 for axis in spec.geometry):
+        return _by_phases(spec, y, kernel, bias)
+    # Zeros fill up the phases that have fewer taps. They would carry a NaN or an infinity to
+    # voxels that it does not reach.
+    forms = (functools.partial(form, spec) for form in (_by_phases, definition.transpose))
+    return lax.cond(_all_finite(y), *forms, y, kernel, bias)
+
+
+@jax.custom_batching.custom_vmap
+def _all_finite(x: Array) -> Array:
+    return jnp.isfinite(x).all()
+
+
+# One answer serves all that `vmap` maps. With an answer for each, `cond` would run both branches.
+_all_finite.def_vmap(lambda _size, _is_mapped, x: (_all_finite(x), False))
+
+
+def _by_phases(spec: ConvSpec, y: Array, kernel: Array, bias: Array | None) -> Array:
+    """The transpose as one convolution at stride 1, with an output channel for each phase."""
     geometry, strides = spec.geometry, spec.geometry.strides
     fills = [(0, -axis.window % axis.stride) for axis in geometry]
-    # The zeros that fill up the kernel would carry a NaN to voxels that it does not reach.
-    must_be_exact = spec.is_exact and np.any(fills)
-    if must_be_exact or any(axis.stride > 1 and axis.dilation > 1 for axis in geometry):
-        return definition.transpose(spec, y, kernel, bias)
-
     # Tap `t` serves the phase `t % stride`, as its tap `t // stride`.
     kernel = definition.swap_channels(jnp.pad(kernel, [*fills, (0, 0), (0, 0)]), spec.groups)
     taps = [size // stride for size, stride in zip(kernel.shape[:3], strides, strict=True)]
