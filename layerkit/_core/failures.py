@@ -60,8 +60,16 @@ def _batch(args: Any, axes: Any, *, message: str) -> Any:
     return require(holds.all(), message, culprits[holds.argmin()]), None
 
 
+def _runs_here(ctx: Any) -> bool:
+    """JAX cannot put a callback into a program for a platform that this process does not have."""
+    try:
+        return all(map(jax.devices, ctx.module_context.platforms))
+    except RuntimeError:
+        return False
+
+
 def _lower(ctx: Any, holds: Any, culprit: Any, *, message: str, on_cpu: bool) -> Any:
-    if ctx.module_context.lowering_parameters.for_export:
+    if ctx.module_context.lowering_parameters.for_export or not _runs_here(ctx):
         return [holds]
     result = jax.ShapeDtypeStruct((), bool)
     fail = functools.partial(jax.pure_callback, functools.partial(_raise, message), result)

@@ -35,22 +35,36 @@ _FILTERS: dict[str, tuple[int, Callable[[Any], Any]]] = {
     "smoothed lanczos": (3, lambda d: np.where(np.abs(d) < 3, np.sinc(d) * np.sinc(d / 3), 0)),
 }
 
+# Up to this sum of height and width, PyTorch's nearest method ignores a factor that leaves an axis
+# as long as it was, or twice as long.
+_SMALL_IMAGE = 128
+
 
 def interpolate(rank: int, method: Any, x: Array, _: Any, *options: Any, result: Result) -> Array:
     """`options` are `align_corners`, unless it is a nearest method, and then the scale factors."""
     align_corners, *given = (False, *options) if "nearest" in method else options
     factors = given[0] if isinstance(given[0], list) else (given * rank)[:rank]
     old, new = x.shape[-rank:], result.shape[-rank:]
-    # A factor that gives no whole size still sets the spacing of the samples.
+    if method.startswith("smoothed") and new[1] == 1 and new[0] not in (1, old[0]):
+        raise NotImplementedError(
+            f"from_torch: interpolate has antialias=True and the size {new}. With one column, "
+            "PyTorch gives every row the first one's value. Transpose, and resize to one row."
+        )
+    pairs = list(zip(old, new, strict=True))
+    spacings = [_spacing(n, m, f, align_corners) for (n, m), f in zip(pairs, factors, strict=True)]
+    # A factor sets the spacing of the samples, even where the size that it gives was rounded.
     is_plain = align_corners or all(
-        not factor or n * factor == m for n, m, factor in zip(old, new, factors, strict=True)
+        np.float32(spacing) == np.float32(n / m)
+        for (n, m), spacing in zip(pairs, spacings, strict=True)
     )
     if is_plain and method in ("linear", "nearest", "nearest-exact"):
         size = triple(new, rank)
         y = resize3d(to_volume(x, rank), size, method=method, align_corners=align_corners)
         return from_volume(y, rank)
-    for axis, n, m, factor in zip(range(x.ndim - rank, x.ndim), old, new, factors, strict=True):
-        spacing = (n - 1) / max(m - 1, 1) if align_corners else 1 / factor if factor else n / m
+    is_small_image = rank == 2 and sum(new) <= _SMALL_IMAGE
+    for axis, (n, m), spacing in zip(range(x.ndim - rank, x.ndim), pairs, spacings, strict=True):
+        if method == "nearest" and is_small_image and m in (n, 2 * n):
+            spacing = n / m
         if "nearest" in method:
             x = jnp.take(x, _nearest(method, n, m, spacing), axis, mode="clip")
         elif n != m or method == "cubic":
@@ -58,10 +72,14 @@ def interpolate(rank: int, method: Any, x: Array, _: Any, *options: Any, result:
     return x
 
 
+def _spacing(old: int, new: int, factor: float | None, align_corners: bool) -> float:
+    if align_corners:
+        return (old - 1) / (new - 1) if new > 1 else 0
+    return 1 / factor if factor else old / new
+
+
 def _nearest(method: str, old: int, new: int, spacing: float) -> np.ndarray:
     """In float32, as PyTorch has it, since rounding decides between two neighbours."""
-    if method == "nearest" and new in (old, 2 * old):
-        return np.arange(new) * old // new
     centres = np.arange(new, dtype=np.float32) + np.float32(0.5 * (method == "nearest-exact"))
     return np.minimum(np.floor(centres * np.float32(spacing)), old - 1).astype(int)
 
