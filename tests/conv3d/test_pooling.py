@@ -163,12 +163,27 @@ def test_voxel_that_wins_several_windows_is_unpooled_once(implementation):
     assert_close(actual, (line(0, 5, 0), line(0, 1, 0)), 0)
 
 
-@pytest.mark.parametrize("far", [3, 2**31 - 1, -3, 2**32 + 1])
-def test_unpool_drops_indices_outside(far, float64):
-    indices = line(-1, far, 2, 0, 2, dtype=np.int64)
+def test_the_last_of_a_repeated_index_is_unpooled():
+    indices = line(2, 0, 2, dtype=np.uint8)
     unpool = functools.partial(max_unpool3d, indices=indices, output_size=(1, 1, 3))
-    actual = output_and_gradients(unpool, [line(np.nan, 2, 3, 4, 5)], line(10, 20, 30))
-    assert_close(actual, (line(4, 0, 5), line(0, 0, 0, 10, 30)), 0)
+    actual = output_and_gradients(unpool, [line(np.nan, 4, 5)], line(10, 20, 30))
+    assert_close(actual, (line(4, 0, 5), line(0, 10, 30)), 0)
+
+
+@pytest.mark.parametrize("far", [3, 2**31 - 1, -1, -3, 2**32 + 1])
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_unpool_refuses_indices_outside(far, transform, float64):
+    unpool = transform(functools.partial(max_unpool3d, output_size=(1, 1, 3)))
+    with pytest.raises(Exception, match=r"indices holds .*\(1, 1, 3\) has the offsets 0 to 2"):
+        jax.block_until_ready(unpool(line(4, 5), line(0, far, dtype=np.int64)))
+
+
+def test_an_exported_unpool_gives_nan_for_indices_outside():
+    unpool = jax.jit(functools.partial(max_unpool3d, output_size=(1, 1, 3)))
+    y, indices = line(4, 5), line(0, 2, dtype=np.int32)
+    exported = jax.export.export(unpool)(y, indices)
+    assert_close(exported.call(y, indices), line(4, 0, 5), 0)
+    assert np.isnan(exported.call(y, indices + 1)).all()
 
 
 @pytest.mark.parametrize("shape", [(0, 4, 4, 4, 2), (2, 4, 4, 4, 0)])

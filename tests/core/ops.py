@@ -16,7 +16,7 @@ from layerkit.norm import batch_norm_inference, batch_norm_train, group_norm
 
 X, Y, KERNEL = (2, 3, 4, 3, 2), (2, 3, 2, 3, 4), (2, 3, 2, 1, 4)
 CONV = {"strides": (1, 2, 1), "feature_group_count": 2}
-INDICES = np.random.default_rng(0).integers(-1, 30, X[1:])
+INDICES = np.random.default_rng(0).integers(0, 27, X[1:])
 
 
 def _max_pool(x, **options):

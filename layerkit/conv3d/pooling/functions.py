@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from layerkit._core import arguments
+from layerkit._core import arguments, failures
 from layerkit._core.arguments import Size
 from layerkit._core.dispatch import Implementation, choose_backend
 from layerkit._core.sharding import partitioned
@@ -98,8 +98,8 @@ def max_pool3d(
 def max_unpool3d(y: ArrayLike, indices: ArrayLike, output_size: Size) -> jax.Array:
     """Puts each value back where `max_pool3d` found it, in a volume of zeros.
 
-    An index that is negative or too large is dropped. Where several name one voxel, the last
-    one's value is written, and it alone gets a gradient.
+    An index that is negative or too large is an error, also under `jit`. Where several name one
+    voxel, the last one's value is written, and it alone gets a gradient.
 
     Args:
       y: `(*batch, D', H', W', C)`.
@@ -120,11 +120,17 @@ def max_unpool3d(y: ArrayLike, indices: ArrayLike, output_size: Size) -> jax.Arr
     if indices.shape != y.shape:
         raise ValueError(f"{op}: indices has shape {indices.shape} but y {y.shape}. {remedy}")
     _check_indexable(op, "output_size", size)
-    # An index that int32 cannot hold is too large, and must not wrap into the volume.
-    narrow = indices.astype(jnp.int32)
-    indices = jnp.where(narrow.astype(indices.dtype) == indices, narrow, -1)
+    voxels = math.prod(size)
+    message = (
+        f"{op}: indices holds {{}}, but output_size {size} has the offsets 0 to {voxels - 1}. "
+        f"{remedy} output_size must be the size before pooling."
+    )
+    indices = failures.require_between(indices, 0, voxels, message).astype(jnp.int32)
     flat = (math.prod(y.shape[:-4]), math.prod(y.shape[-4:-1]), y.shape[-1])
     x = partitioned(gradient.unpool, size, y.reshape(flat), indices.reshape(flat))
+    if indices.size and jnp.issubdtype(x.dtype, jnp.floating):
+        # A program that cannot raise has put all indices out of range instead.
+        x = jnp.where(indices.max() <= voxels - 1, x, np.nan)
     return x.reshape(*y.shape[:-4], *size, y.shape[-1])
 
 

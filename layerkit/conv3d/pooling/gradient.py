@@ -51,7 +51,6 @@ def _unpool(size: tuple[int, ...], y: Array, indices: Array) -> Array:
 
 def _unpool_backward(size: tuple[int, ...], indices: Array, dx: Array) -> tuple[Array, None]:
     def at_indices(volume: Array) -> Array:
-        # A dropped index reads some other voxel, of which its window is not the writer.
         return jnp.take_along_axis(volume, indices, 1, mode="clip")
 
     window = lax.broadcasted_iota(jnp.int32, indices.shape, 1)
