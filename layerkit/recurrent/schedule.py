@@ -135,5 +135,7 @@ def _within_lengths(caller: str, lengths: ArrayLike, shape: tuple[int, ...]) -> 
             f"{caller}: lengths must be integers, but has dtype {lengths.dtype}. "
             "Use lengths.astype(int)."
         )
+    # Beside an int32, a large uint32 would turn negative.
+    step_type = jnp.uint32 if jnp.issubdtype(lengths.dtype, jnp.unsignedinteger) else jnp.int32
     with jax.numpy_dtype_promotion("standard"):
-        return lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1) < lengths[..., None]
+        return lax.broadcasted_iota(step_type, shape, len(shape) - 1) < lengths[..., None]
