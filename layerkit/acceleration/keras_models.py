@@ -5,6 +5,7 @@ so the casts, checks and scopes around it stay Keras's own. This file is importe
 Keras model, since layerkit does not depend on Keras.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -28,16 +29,14 @@ def accelerated(layer: Any) -> Any:
             f"accelerate: function is a Keras model on {keras.backend.backend()!r}. "
             "Set KERAS_BACKEND=jax before Keras is imported."
         )
-    twin = twins.with_attributes(_twin_class(type(layer)), vars(layer))
-    object.__setattr__(twin, "__compiled__", {})
-    return twin
+    return twins.with_attributes(_twin_class(type(layer)), vars(layer))
 
 
 def accelerated_method(method: Any) -> Callable[..., Any]:
     """Keras's own methods, such as `predict`, are the twin's. Any other is traced as `call` is."""
     layer, name = method.__self__, method.__name__
     if name == "stateless_call":
-        return functools.wraps(method)(lambda *a, **k: execution.call(method, a, k))
+        return functools.wraps(method)(lambda *a, **k: execution.call(_InPlace(method), a, k))
     if hasattr(keras.Model, name):
         return getattr(accelerated(layer), name)
     return functools.wraps(method)(lambda *a, **k: _call(layer, method, a, k))
@@ -62,8 +61,6 @@ def _twin_class(original: Any) -> type:
         "__reduce_ex__": reduce,
         # A saved model names this class, and so is the file that the original would write.
         "__class__": property(lambda _: original),
-        # Keras looks for state to save in every attribute whose name is not of this form.
-        "__slots__": ("__compiled__",),
     }
     if issubclass(original, keras.Model):
         members |= {name: _CompiledStep(name) for name in _COMPILED_STEPS}
@@ -79,26 +76,37 @@ def _whole(step: Callable[..., Any]) -> Callable[..., Any]:
     def accelerated_step(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not execution.is_staged():
             return step(self, *args, **kwargs)
-        return execution.call(functools.partial(step, self), args, kwargs)
+        return execution.call(_InPlace(functools.partial(step, self)), args, kwargs)
 
     return accelerated_step
+
+
+@dataclasses.dataclass(frozen=True)
+class _InPlace:
+    """Keeps a function's model from being copied, where Keras is set to make NNX modules."""
+
+    function: Callable[..., Any]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
 
 
 class _CompiledStep:
     """The only attributes that a twin does not share: each would run the other's `call`."""
 
     def __init__(self, name: str) -> None:
-        self._name = name
+        # Keras looks for state to save in every attribute whose name is not of this form.
+        self._name, self._own_name = name, f"__accelerated_{name}__"
 
     def __get__(self, twin: Any, _: Any = None) -> Any:
         if twin is None:
             return self
-        function, settings = twin.__compiled__.get(self._name, (None, None))
+        function, settings = vars(twin).get(self._own_name, (None, None))
         # A `compile` of the original makes new settings, and outdates the twin's steps too.
         return function if settings is vars(twin).get("_compile_config") else None
 
     def __set__(self, twin: Any, function: Any) -> None:
-        twin.__compiled__[self._name] = function, vars(twin).get("_compile_config")
+        vars(twin)[self._own_name] = function, vars(twin).get("_compile_config")
         if function is None:
             vars(twin)[self._name] = None
 
@@ -160,13 +168,14 @@ def _call(model: Any, method: Callable[..., Any], args: Any, kwargs: Any) -> Any
 
     inputs = args, kwargs
     try:
-        result, masks, values, losses, stored = execution.call(pure, (inputs, _masks(inputs)), {})
+        outcome = execution.call(_InPlace(pure), (inputs, _masks(inputs)), {})
     except _NotCarriedError:
         # It made variables, as a first call may, or gave a loss to a layer of some other model.
         # Leaving an outermost scope gives the new variables their values.
         with keras.StatelessScope():
             pass
         return method(*args, **kwargs)
+    result, masks, values, losses, stored = outcome
     for variable, value in zip(scope.updated.values(), values, strict=True):
         variable.assign(value)
     for owner, loss in zip(owners, losses, strict=True):

@@ -1,13 +1,15 @@
 """Refuses PyTorch's modules, which would run in PyTorch, at its speed. It never imports torch."""
 
 import contextlib
+import functools
+import inspect
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 
-from layerkit._core.capture import Finder
+from layerkit._core.capture import Finder, is_nnx
 
 _REMEDY = (
     "Call layerkit.interop.from_torch(module, *example_inputs) instead. "
@@ -17,12 +19,12 @@ _REMEDY = (
 
 def refuse_module(op: str, function: Any) -> None:
     """Raises for a module, one of its methods, and a `partial` or a decorator around either."""
-    wrapped = [function]
-    for each in wrapped:
-        if _is_module(each):
-            raise TypeError(f"{op}: function is PyTorch's {type(each).__name__}. {_REMEDY}")
-        inner = (getattr(each, name, None) for name in ("__self__", "func", "__wrapped__"))
-        wrapped += [i for i in inner if callable(i) and not any(i is w for w in wrapped)]
+    inner = inspect.unwrap(function)
+    for each in (function, inner):
+        if _is_module(owner := getattr(each, "__self__", each)):
+            raise TypeError(f"{op}: function is PyTorch's {type(owner).__name__}. {_REMEDY}")
+    if isinstance(inner, functools.partial):
+        refuse_module(op, inner.func)
 
 
 def refuse_call(function: Any, arguments: Any, result: Any) -> None:
@@ -48,7 +50,9 @@ def advising(function: Any, arguments: Any) -> Iterator[None]:
 def _refers_to_module(function: Any, arguments: Any) -> bool:
     finder = Finder(only=_is_module)
     for part in (function, *jax.tree.leaves(arguments)):
-        for each in (part, *getattr(part, "__dict__", {}).values()):
+        # What `from_torch` returns is an NNX module, and may hold its source.
+        attributes = {} if is_nnx(part) else getattr(part, "__dict__", {})
+        for each in (part, *attributes.values()):
             finder.open(each, "function")
     return bool(finder.modules)
 

@@ -352,6 +352,17 @@ def test_64_bit_values_under_a_local_enable_x64():
     assert not count("convolution", lowered(with_gradients(accelerate(with_wide_values)), X))
 
 
+def test_a_64_bit_result():
+    def function(x):
+        y = conv(x)
+        with jax.enable_x64(True):
+            return nn.relu(y.astype(jnp.float64) + 1e9) - 1e9, (x > 0).sum(dtype=jnp.int64) << 40
+
+    ours, expected = accelerate(function)(X), function(X)
+    assert [each.dtype for each in ours] == [np.float64, np.int64]
+    assert_close(ours, expected)
+
+
 def test_a_split_module_can_be_pickled():
     model = accelerate(nnx.Conv(4, 4, (3, 3), rngs=nnx.Rngs(0)))
     graph, state = pickle.loads(pickle.dumps(nnx.split(model)))

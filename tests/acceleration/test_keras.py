@@ -192,6 +192,7 @@ def test_a_call_updates_statistics_seeds_and_losses():
     assert all(a is b for a, b in zip(state(model), before, strict=True))
 
 
+@pytest.mark.filterwarnings("ignore:.*does not support masking")
 def test_masks_go_in_and_come_out():
     def outputs(wrap):
         embed = wrap(keras.Sequential([layers.Embedding(4, 3, mask_zero=True), layers.Dense(3)]))

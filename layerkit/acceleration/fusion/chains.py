@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 
 from layerkit._graph import operations
 from layerkit._graph.graph import Graph, Node, Value
-from layerkit.acceleration.norms.scaling import UnboundedSpec
 
 CONVOLUTIONS = ("layerkit_conv", "layerkit_transpose")
 ACTIVATION, NORM = "layerkit_activate", "layerkit_normalize"
@@ -97,7 +96,8 @@ class Finder:
         norm = residual = activation = None
         if (steps := following()) and is_op(steps[-1], NORM):
             is_data = steps[-1].inputs[0] is [nodes[-1], *steps][-2].output
-            is_bounded = not isinstance(steps[-1].params["spec"], UnboundedSpec)
+            # The kernel adds `sum·gain` and `−mean·gain`, which is NaN if the gain is infinite.
+            is_bounded = steps[-1].params["spec"].epsilon > 0
             if is_data and is_bounded and matrix_shape(steps[-1]) == (1, channels):
                 nodes, norm = nodes + steps, steps[-1]
         if (steps := following()) and steps[-1].name == "add":

@@ -97,7 +97,8 @@ def _is_only_averaged(
         if value in outputs:
             return False
         for node in readers.get(value, ()):
-            if node.name in patterns.VIEWS or node.name.startswith("psum"):
+            is_move = node.name in patterns.VIEWS or node.name.startswith("psum")
+            if is_move and node.output.has_type(jnp.floating):
                 pending += node.outputs
                 continue
             other = node.inputs[-1 if node.inputs[0] is value else 0]

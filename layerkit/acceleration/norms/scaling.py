@@ -40,10 +40,6 @@ class _Step(NamedTuple):
         return self.name in ("mul", "div")
 
 
-class UnboundedSpec(NormSpec):
-    """A scaling that may divide by zero. Its centre must then stay apart from its shift."""
-
-
 def find(graph: Graph, ends: Container[Value]) -> Iterator[Replacement]:
     """Each run that scales and shifts by more than a number. None reaches back past `ends`."""
     consumers, covered = graph.sole_consumers(), set[Node]()
@@ -103,8 +99,9 @@ def _replacement(run: dict[Node, _Step]) -> Replacement | None:
     if len({run[node].scales for node, v in operands.items() if varying_axes(v)}) < 2:
         return None
     nodes, steps = list(run), tuple(run.values())
-    spec = NormSpec if all(map(_is_bounded, nodes, steps)) else UnboundedSpec
-    scale = functools.partial(_scale, spec((), 0.0, backend()), steps)
+    # As with any norm, an `ε` of zero says that the gain may be infinite.
+    epsilon = float(all(map(_is_bounded, nodes, steps)))
+    scale = functools.partial(_scale, NormSpec((), epsilon, backend()), steps)
     inputs = [nodes[0].inputs[int(steps[0].small == 0)], *operands.values()]
     return Replacement(KIND, nodes[0], nodes[-1], inputs, scale, nodes[:-1])
 
@@ -137,15 +134,15 @@ class _Scaling:
 
 def _scale(spec: NormSpec, steps: Sequence[_Step], x: View, *operands: View) -> View:
     x = x.expanded()
-    norm = _as_norm(steps, x.memory.shape, x.layout, *operands)
+    norm = _as_norm(steps, spec.epsilon, x.memory.shape, x.layout, *operands)
     data = x.memory.reshape(norm.shape)
     y = gradient.normalize(dataclasses.replace(spec, axes=norm.rows), data, *norm.statistics, None)
     return View(y, norm.layout)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _as_norm(
-    steps: Sequence[_Step], memory: tuple[int, ...], seen: Layout, *operands: View
+    steps: Sequence[_Step], epsilon: float, memory: tuple[int, ...], seen: Layout, *operands: View
 ) -> _Scaling:
     # The volume itself is no argument, or the op that made it could not be fused with this norm.
     view = x = View(jnp.zeros(memory, np.float32), seen)
@@ -177,8 +174,8 @@ def _as_norm(
         jnp.broadcast_to(each, kept).reshape(without(own_shape, rows))
         for each in _combine(arithmetic, constants)
     )
-    unit_variance = jnp.ones(gain.shape, np.float32)
-    return _Scaling((centre, unit_variance, gain, shift), own_shape, rows, view.layout)
+    variance = jnp.full(gain.shape, 1 - epsilon, np.float32)
+    return _Scaling((centre, variance, gain, shift), own_shape, rows, view.layout)
 
 
 def _combine(steps: Sequence[_Step], constants: Sequence[Array]) -> tuple[Array, Array, Array]:
