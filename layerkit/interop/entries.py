@@ -7,6 +7,7 @@ import numpy as np
 from flax import nnx
 
 from layerkit.interop.layouts import Source
+from layerkit.interop.modules import Frozen
 
 # For each key of the module, the entries of the state dict that claim it.
 Claims = dict[str, dict[str, Any]]
@@ -35,7 +36,7 @@ def complaint(key: str, value: Any, source: Source) -> str | None:
     if array.dtype.kind in "OSU":
         return f"not an array of numbers: {key} is a {type(value).__name__}"
     variable = source.variable
-    is_float_weight = isinstance(variable, nnx.Param) and jnp.issubdtype(
+    is_float_weight = isinstance(variable, nnx.Param | Frozen) and jnp.issubdtype(
         variable.get_value().dtype, jnp.floating
     )
     # Wider integers are whole numbers that were written without a decimal point.

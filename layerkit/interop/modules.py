@@ -10,6 +10,17 @@ if TYPE_CHECKING:
     from layerkit.interop.exporting.exporter import Exporter
 
 
+_OWN_ATTRIBUTES = ("deterministic", "use_running_average", "rngs")
+
+
+class Frozen(nnx.Variable):
+    """A parameter that PyTorch does not train, since its `requires_grad` is False.
+
+    `nnx.Param` does not select it, so no optimizer changes it. For all parameters, filter by
+    `(nnx.Param, Frozen)`.
+    """
+
+
 class Buffer(nnx.Variable):
     """A buffer of PyTorch's that is no running statistic."""
 
@@ -73,15 +84,20 @@ class TorchModule(Submodule):
         exporter = self._exporter
         variables = {name: self._find(name, nnx.Variable) for name in exporter.tensors}
         weights = {name: variable.get_value() for name, variable in variables.items()}
-        modes = tuple(_is_training(self._find(name, Submodule)) for name in exporter.modules)
+        modules = {name: self._find(name, Submodule) for name in exporter.modules}
+        for name, module in modules.items():
+            _check_settings(name, module, exporter)
+        modes = tuple(map(_is_training, modules.values()))
         call, inputs = exporter.prepare(modes, weights, args, kwargs)
+        call.check()
         output, updates = call(weights, inputs, self._key() if call.is_random else None)
         for name, value in updates.items():
             try:
                 variables[name].set_value(value)
             except TraceContextError:
                 # EEGNet limits its weights at every call. That should not bar `jax.jit(model)`.
-                if any(modes) or not isinstance(variables[name], nnx.Param):
+                is_parameter = isinstance(variables[name], nnx.Param | Frozen)
+                if any(modes) or not (is_parameter and call.only_constrains):
                     raise
         return output
 
@@ -103,6 +119,18 @@ class TorchModule(Submodule):
                 "module has no stream. Pass from_torch(..., rngs=nnx.Rngs(seed))."
             )
         return stream()
+
+
+def _check_settings(path: str, module: Submodule, exporter: "Exporter") -> None:
+    settings = exporter.settings(path)
+    for name, value in vars(module).items():
+        is_own = name in _OWN_ATTRIBUTES or isinstance(value, Submodule | nnx.Variable)
+        if name in settings and not is_own:
+            raise TypeError(
+                f"from_torch: {name} was set to {value!r} on {path or 'the module'}, but it runs "
+                "the source's own forward, which does not see that. For the mode, call train() or "
+                "eval(). Set anything else on the PyTorch model, and convert it again."
+            )
 
 
 def _is_training(module: Submodule) -> bool:

@@ -1,13 +1,9 @@
-"""An exported graph as a list of JAX calls, and its evaluation. Nothing here needs torch.
-
-PyTorch writes in place, and its views share memory with their base. JAX has neither, so each
-tensor is kept as the latest value of its base and the function that views it.
-"""
+"""An exported graph as a list of JAX calls, and its evaluation. Nothing here needs torch."""
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -15,7 +11,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from layerkit._graph.sources import TORCH_OPERATION
+from layerkit.interop import widths
 from layerkit.interop.aten.table import Translation
+from layerkit.interop.views import REINTERPRETING, Base, Tensor
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -54,17 +52,37 @@ class Write:
 
 
 @dataclasses.dataclass(frozen=True)
+class SetData:
+    """`target.data = value`: the target moves to that memory, and its earlier views stay behind."""
+
+    target: Name
+    value: Name
+
+
+@dataclasses.dataclass(frozen=True)
+class SetDerivative:
+    """Replaces a tensor by an equal one that has another derivative."""
+
+    target: Name
+    value: Name
+
+
+Instruction = Step | Write | SetData | SetDerivative
+
+
+@dataclasses.dataclass(frozen=True)
 class Program:
     inputs: Sequence[Name]
-    constants: dict[Name, Any]
-    steps: Sequence[Step | Write]
+    steps: Sequence[Instruction]
     outputs: Sequence[Any]
     is_random: bool
 
-    def __call__(self, inputs: Sequence[Any], key: Any) -> tuple[list[Any], dict[int, Any]]:
-        """Returns the outputs, and the last value of each input that was written to."""
-        given = dict(zip(self.inputs, inputs, strict=True)) | self.constants
-        tensors = {name: _Tensor(_Base(jnp.asarray(value))) for name, value in given.items()}
+    def __call__(
+        self, inputs: Sequence[Any], key: Any, followed: Container[int] = ()
+    ) -> tuple[list[Any], dict[int, Any]]:
+        """Returns the outputs, and the last value of each `followed` input that was written to."""
+        given = [Tensor(Base(value)) for value in inputs]
+        tensors = dict(zip(self.inputs, given, strict=True))
 
         def read(tree: Any) -> Any:
             return jax.tree.map(lambda x: tensors[x].read() if isinstance(x, Name) else x, tree)
@@ -73,18 +91,42 @@ class Program:
             for index, step in enumerate(self.steps):
                 if isinstance(step, Write):
                     tensors[step.target].write(read(step.value), step.has_gradient)
+                elif isinstance(step, SetData):
+                    tensors[step.target] = tensors[step.value].in_place_of(tensors[step.target])
+                elif isinstance(step, SetDerivative):
+                    tensors[step.target].set_derivative(read(step.value))
                 elif step.is_view:
                     view = functools.partial(_view, step, *read((step.args[1:], step.kwargs)))
-                    tensors[step.name] = tensors[step.args[0]].viewed(view, step.has_gradient)
+                    parent = tensors[step.args[0]]
+                    tensors[step.name] = parent.viewed(
+                        step.translation.name, view, step.has_gradient
+                    )
                 else:
                     own_key = jax.random.fold_in(key, index) if _draws(step, key) else None
-                    args, kwargs = read((step.args, step.kwargs))
                     with jax.named_scope(f"{TORCH_OPERATION}{index}"):
-                        value = _run(step, own_key, args, kwargs)
-                    tensors[step.name] = _Tensor(_Base(_detached(value, not step.has_gradient)))
-            bases = [tensors[name].base for name in self.inputs]
-            written = {index: base.value for index, base in enumerate(bases) if base.version}
-            return read(list(self.outputs)), written
+                        value = _run(step, own_key, *read((step.args, step.kwargs)))
+                    value = value if step.has_gradient else lax.stop_gradient(value)
+                    tensors[step.name] = Tensor(Base(value))
+            written = {
+                index: tensors[name].read()
+                for index, (name, first) in enumerate(zip(self.inputs, given, strict=True))
+                if index in followed and (tensors[name] is not first or first.base.is_written)
+            }
+            outputs = read(list(self.outputs))
+            return jax.tree.map(lambda y: widths.narrowed(y, "a result"), outputs), written
+
+    def writes_from(self, first: int, into: Iterable[int]) -> bool:
+        """Whether noise, or an input from `first` on, can reach one of the inputs `into`."""
+        reached, bases = set(self.inputs[first:]), {name: name for name in self.inputs}
+        for step in self.steps:
+            if isinstance(step, Step):
+                bases[step.name] = bases[step.args[0]] if step.is_view else step.name
+                operands = (x for x in jax.tree.leaves(step.args) if isinstance(x, Name))
+                if step.translation.takes("key") or any(bases[x] in reached for x in operands):
+                    reached.add(bases[step.name])
+            elif bases[step.value] in reached:
+                reached.add(bases[step.target])
+        return any(self.inputs[index] in reached for index in into)
 
 
 def _draws(step: Step, key: Any) -> bool:
@@ -92,84 +134,20 @@ def _draws(step: Step, key: Any) -> bool:
 
 
 def _view(step: Step, args: Sequence[Any], kwargs: dict[str, Any], base: Any) -> Any:
-    """It keeps the type of whatever it is applied to, which may be positions in the base."""
+    """A view of whole numbers keeps their type, since they may be positions in the base."""
     dtype = jax.tree.leaves(base)[0].dtype
-    result = jax.tree.map(lambda each: each.update(dtype=dtype), step.result)
-    return _run(dataclasses.replace(step, result=result), None, (base, *args), kwargs)
+    if not jnp.issubdtype(dtype, jnp.inexact) and step.translation.name != REINTERPRETING:
+        result = jax.tree.map(lambda each: each.update(dtype=dtype), step.result)
+        step = dataclasses.replace(step, result=result)
+    return _run(step, None, (base, *args), kwargs)
 
 
 def _run(step: Step, key: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     with contextlib.ExitStack() as scopes:
         for scope in step.scope:
             scopes.enter_context(jax.named_scope(scope))
-        return step.translation.apply(args, kwargs, step.result, key)
 
+        def apply(args: Sequence[Any], result: Any) -> Any:
+            return step.translation.apply(args, kwargs, result, key)
 
-def _detached(value: Any, is_detached: bool) -> Any:
-    return lax.stop_gradient(value) if is_detached else value
-
-
-@dataclasses.dataclass
-class _Base:
-    value: Any
-    version: int = 0
-
-
-@dataclasses.dataclass
-class _Tensor:
-    """The base itself, or `view` of the tensor `parent`."""
-
-    base: _Base
-    parent: "_Tensor | None" = None
-    view: Callable[[Any], Any] = lambda value: value
-    is_detached: bool = False
-    value: Any = None
-    version: int = -1
-
-    def viewed(self, view: Callable[[Any], Any], has_gradient: bool) -> "_Tensor":
-        return _Tensor(self.base, self, view, self.is_detached or not has_gradient)
-
-    def read(self) -> Any:
-        if self.version != self.base.version:
-            value = self.view(self.parent.read() if self.parent else self.base.value)
-            self.value, self.version = _detached(value, self.is_detached), self.base.version
-        return self.value
-
-    def write(self, value: jax.Array, has_gradient: bool) -> None:
-        old = self.base.value
-        new = value.astype(old.dtype)
-        if self.parent:
-            new = _scattered(self._from_base, old, new)
-        if (self.is_detached or not has_gradient) and jnp.issubdtype(old.dtype, jnp.inexact):
-            new = _unrecorded(old, new)
-        self.base.value = new
-        self.base.version += 1
-
-    def _from_base(self, value: Any) -> Any:
-        return self.view(self.parent._from_base(value)) if self.parent else value
-
-
-def _scattered(view: Callable[[Any], Any], base: jax.Array, value: jax.Array) -> jax.Array:
-    """`base` with `value` in the entries that `view` picks: a view's transpose puts them back."""
-    if not jnp.issubdtype(base.dtype, jnp.inexact):
-        return _scattered_whole_numbers(view, base, value)
-    put_back = jax.linear_transpose(view, base)
-    (spread,) = put_back(value)
-    if value.size == base.size:
-        return spread
-    return jnp.where(put_back(jnp.ones_like(value))[0] != 0, spread, base)
-
-
-def _scattered_whole_numbers(view: Callable[[Any], Any], base: Any, value: Any) -> jax.Array:
-    """Only floats can be transposed. So view each entry's position, to see where values go."""
-    places = view(jnp.arange(base.size).reshape(base.shape))
-    return base.ravel().at[places].set(value).reshape(base.shape)
-
-
-@jax.custom_jvp
-def _unrecorded(old: jax.Array, new: jax.Array) -> jax.Array:
-    """A write that autograd does not see: the gradient goes to the tensor as it was."""
-    return new
-
-
-_unrecorded.defjvp(lambda primals, tangents: (_unrecorded(*primals), tangents[0]))
+        return widths.run(step.translation.name, apply, args, step.result, is_view=step.is_view)

@@ -5,10 +5,14 @@ dataclasses in which models return their results.
 """
 
 import dataclasses
+import enum
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
+
+_PLAIN_VALUES = (type(None), bool, int, float, complex, str, bytes, enum.Enum, np.generic)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -31,6 +35,31 @@ class Record(dict[str, Any]):
     @classmethod
     def tree_unflatten(cls, keys: tuple[str, ...], values: Any) -> "Record":
         return cls(zip(keys, values, strict=True))
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Withheld:
+    """Stands for a result that JAX cannot hold. Any use of it raises."""
+
+    kind: str
+
+    def error(self) -> TypeError:
+        return TypeError(
+            f"from_torch: the source returns a {self.kind} here, which JAX cannot hold. Let it "
+            "return that object's tensors, in a tuple, list, dict or dataclass."
+        )
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise self.error()
+
+    def __getattr__(self, name: str) -> Any:
+        # Libraries probe any object for such names.
+        if name.startswith("_") or name in ("shape", "dtype", "aval"):
+            raise AttributeError(str(self.error()))
+        raise self.error()
+
+    __bool__ = __len__ = __iter__ = __getitem__ = __array__ = _refuse
 
 
 class Slot(NamedTuple):
@@ -65,7 +94,7 @@ def outline(
         if is_tensor(node):
             tensors[Slot(path)] = node
             return Slot(path)
-        is_dataclass = dataclasses.is_dataclass(node) and not isinstance(node, type)
+        is_dataclass = dataclasses.is_dataclass(node) and not isinstance(node, type | Withheld)
         kind = Record if is_dataclass and as_records else type(node)
         if isinstance(node, Mapping):
             kind, members = kind if is_dataclass or kind is Record else dict, dict(node)
@@ -102,10 +131,15 @@ def statics(node: Outline) -> Iterator[Any]:
         yield from statics(child)
 
 
-def keep_statics(node: Outline, is_kept: Callable[[Any], bool]) -> Outline:
-    """With None for the others."""
+def withholding_objects(node: Outline) -> Outline:
+    """With a `Withheld` for whatever is no plain value, since that may hold PyTorch's tensors."""
     if isinstance(node, Branch):
-        return node._replace(children=tuple(keep_statics(each, is_kept) for each in node.children))
-    return (
-        Static(type(None), None) if isinstance(node, Static) and not is_kept(node.value) else node
-    )
+        return node._replace(children=tuple(map(withholding_objects, node.children)))
+    if isinstance(node, Static) and not _is_plain(node.value):
+        return Static(Withheld, Withheld(node.kind.__name__))
+    return node
+
+
+def _is_plain(value: Any) -> bool:
+    is_dtype = (type(value).__module__, type(value).__name__) == ("torch", "dtype")
+    return is_dtype or isinstance(value, _PLAIN_VALUES)

@@ -58,7 +58,7 @@ def run_torch(net, inputs):
     outputs = arrays_of(net(*tensors))
     cotangents = cotangents_for(as_numpy(outputs))
     loss = sum((outputs[name] * torch.tensor(c)).sum() for name, c in cotangents.items())
-    leaves = dict(net.named_parameters())
+    leaves = {name: x for name, x in net.named_parameters() if x.requires_grad}
     leaves |= {f"input {i}": x for i, x in enumerate(tensors) if x.requires_grad}
     gradients = torch.autograd.grad(loss, leaves, materialize_grads=True, allow_unused=True)
     return as_numpy(outputs), as_numpy(gradients), as_numpy(net.state_dict()), cotangents
@@ -110,6 +110,17 @@ def assert_matches(net, *inputs, model=None, names=None, tolerance=1e-4):
         labelled = ({labels.get(k, k): v for k, v in g.items()} for g in (our_gradients, gradients))
         assert_each_close(*labelled, tolerance)
     return model
+
+
+def side_by_side(nets, x):
+    """Compares many small models in one export and one compilation. A failure names its case."""
+    net = Calling(
+        lambda m, *inputs: {
+            name: m.cases[name](x) for name, x in zip(m.cases, inputs, strict=True)
+        },
+        cases=torch.nn.ModuleDict(nets),
+    )
+    return assert_matches(net, *[x] * len(nets), names=list(nets))
 
 
 def assert_gradients_close(actual, expected, tolerance):

@@ -16,9 +16,10 @@ import optax
 import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
+from flax.errors import TraceContextError
 
 from layerkit.interop import from_torch, load_torch, torch_state_dict
-from layerkit.relevance import explain
+from layerkit.relevance import epsilon_plus, explain
 from tests.relevance.zennit_peer import import_zennit
 from tests.support import assert_close, normal
 
@@ -205,7 +206,9 @@ def test_the_map_is_zennits():
     )
     net, x = randomised(net).eval(), normal((2, 1, 6, 6, 6))
     net[1].weight.data[0] *= -1
-    ours = jax.jit(lambda model: explain(model, x, target=1).relevance)(from_torch(net, x))
+    ours = jax.jit(lambda model: explain(model, x, target=1, rules=epsilon_plus()).relevance)(
+        from_torch(net, x)
+    )
     composite = zennit.composites.EpsilonPlus(
         canonizers=[zennit.canonizers.SequentialMergeBatchNorm()]
     )
@@ -232,6 +235,25 @@ def test_a_limit_on_the_weights_does_not_bar_jit_in_eval_mode():
 
     net = Calling(forward, fc=nn.Linear(6, 2)).eval()
     assert_same_output(jax.jit(from_torch(net, X).__call__), net, X)
+
+
+def test_jit_does_not_lose_what_a_weight_learns_in_eval_mode():
+    def forward(m, x):
+        m.fc.bias.data[:] = x.mean()
+        return m.fc(x)
+
+    with pytest.raises(TraceContextError):
+        jax.jit(from_torch(Calling(forward, fc=nn.Linear(6, 2)).eval(), X).__call__)(X)
+
+
+def test_an_argument_is_read_anew_when_its_attributes_change():
+    class Settings:
+        scale = 2
+
+    settings = Settings()
+    model = from_torch(Calling(lambda _, x, settings: x * settings.scale), X, settings)
+    settings.scale = 3
+    assert_close(model(X, settings), 3 * X)
 
 
 def test_a_closure_over_the_model_uses_the_converted_weights():
@@ -303,7 +325,7 @@ def test_cond():
     )
     model = from_torch(net, X)
     for x in (abs(X), -abs(X)):
-        assert_same_output(model, net, x)
+        assert_matches(net, x, model=model)
 
 
 def test_a_scripted_module_has_both_modes(tmp_path):
@@ -361,19 +383,13 @@ def test_every_untranslatable_operation_is_listed(kind):
     ]
 
 
-def test_a_result_that_jax_cannot_hold_is_reported():
-    with pytest.warns(UserWarning, match="returns a SimpleNamespace.*None stands in its place"):
-        model = from_torch(Calling(lambda _, x: (x, types.SimpleNamespace(cache=x))), X)
-    assert model(X)[1] is None
-
-
-def test_a_backward_of_its_own_is_reported():
-    class Reversal(torch.autograd.Function):
-        forward = staticmethod(lambda _, x: x.clone())
-        backward = staticmethod(lambda _, gradient: -gradient)
-
-    with pytest.warns(UserWarning, match="the backward of Reversal is not carried over"):
-        from_torch(Calling(lambda m, x: Reversal.apply(x)), X)
+def test_a_result_that_jax_cannot_hold_raises_when_it_is_used():
+    model = from_torch(Calling(lambda _, x: (x, types.SimpleNamespace(cache=x))), X)
+    y, cache = jax.jit(model.__call__)(X)
+    assert_close(y, X, 0)
+    for use in (lambda: cache.cache, lambda: cache[0], lambda: bool(cache), lambda: model(cache)):
+        with pytest.raises(TypeError, match=r"returns a SimpleNamespace.*that object's tensors"):
+            use()
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

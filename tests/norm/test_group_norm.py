@@ -97,9 +97,9 @@ def test_linen_matches_flax(name, options):
     chex.assert_trees_all_close(actual, expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("norm_shift", ["pass", "absorb"])
+@pytest.mark.parametrize("deviation", ["constant", "gradient"])
 @pytest.mark.parametrize(("name", "options"), [MODULES[0], MODULES[2]])
-def test_explained_as_flaxs_is(name, options, norm_shift, float64):
+def test_explained_as_flaxs_is(name, options, deviation, float64):
     def relevance(module):
         rngs = nnx.Rngs(0)
         model = nnx.Sequential(
@@ -108,7 +108,7 @@ def test_explained_as_flaxs_is(name, options, norm_shift, float64):
             nnx.relu,
             lambda x: x.mean((1, 2, 3)),
         )
-        rules = epsilon_plus(norm_shift=norm_shift)
+        rules = epsilon_plus(deviation=deviation)
         return jax.jit(lambda x: explain(model, x, rules=rules).relevance)(np.float64(X))
 
     assert_close(relevance(layerkit), relevance(nnx), 1e-6)

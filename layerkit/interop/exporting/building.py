@@ -1,7 +1,6 @@
 """Builds the tree of NNX modules that mirrors a source, and checks that the source translates."""
 
 import contextlib
-import warnings
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,14 +8,19 @@ import torch
 from flax import nnx
 
 from layerkit.interop.exporting import sources
-from layerkit.interop.exporting.exporter import Exporter
-from layerkit.interop.exporting.tensors import to_numpy
-from layerkit.interop.modules import Buffer, Submodule, TorchModule, Unsaved
+from layerkit.interop.exporting.exporter import EXPORTING, Exporter
+from layerkit.interop.exporting.tensors import jax_type, narrowed, to_numpy
+from layerkit.interop.modules import Buffer, Frozen, Submodule, TorchModule, Unsaved
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 def build(source: Any, args: Any, kwargs: Any, rngs: nnx.Rngs | None) -> TorchModule:
+    with EXPORTING:
+        return _build(source, args, kwargs, rngs)
+
+
+def _build(source: Any, args: Any, kwargs: Any, rngs: nnx.Rngs | None) -> TorchModule:
     if isinstance(source, torch.export.ExportedProgram):
         if not (args or kwargs) and source.example_inputs:
             args, kwargs = source.example_inputs
@@ -30,11 +34,12 @@ def build(source: Any, args: Any, kwargs: Any, rngs: nnx.Rngs | None) -> TorchMo
         private = (sources.Scripted if is_script else sources.Eager)(module)
     first_names = sources.first_names(module)
     aliases = {name: first for name, first in first_names.items() if name != first}
-    model, weights = _mirror(module, private.modes, first_names)
+    model, weights = _mirror(module, private.modes, first_names, private.frozen())
     model._exporter = exporter = Exporter(private, aliases, (args, kwargs))
 
     modes = tuple(private.modes.values())
     calls = [exporter.prepare(modes, weights, args, kwargs)[0]]
+    calls[0].check()
     others = {(training,) * len(modes) for training in (True, False)} - {modes}
     for other in others:
         # PyTorch may itself refuse the example in another mode, as a batch norm does one sample.
@@ -43,8 +48,6 @@ def build(source: Any, args: Any, kwargs: Any, rngs: nnx.Rngs | None) -> TorchMo
     is_known_plain = len(calls) > len(others) and not any(call.is_random for call in calls)
     if rngs is not None or not is_known_plain:
         _attach(model, "rngs", (nnx.Rngs(0) if rngs is None else rngs)["dropout"].fork())
-    for caveat in sorted({caveat for call in calls for caveat in call.caveats}):
-        warnings.warn(f"from_torch: {caveat}", stacklevel=3)
     return model
 
 
@@ -60,10 +63,18 @@ def _check_source(source: Any) -> None:
                 f"from_torch: {name} has no value yet. Load the weights first, or call a lazy "
                 "module once."
             )
+        if tensor.layout != torch.strided:
+            raise ValueError(f"from_torch: {name} is {tensor.layout}. Store it with to_dense().")
+    for name, value in source.state_dict().items():
+        if getattr(value, "is_quantized", False) or "_packed_params" in name:
+            raise ValueError(
+                f"from_torch: {name} is quantised, and JAX has no such tensors. Convert the model "
+                "as it was before quantisation."
+            )
 
 
 def _mirror(
-    source: torch.nn.Module, modes: dict[str, bool], first_names: dict[str, str]
+    source: torch.nn.Module, modes: dict[str, bool], first_names: dict[str, str], frozen: set[str]
 ) -> tuple[TorchModule, dict[str, Any]]:
     """A module that has several names is held under its first, which `explain` then reports."""
     modules: dict[str, Any] = {}
@@ -81,8 +92,11 @@ def _mirror(
         owner, _, name = path.rpartition(".")
         if first_names[path] == path:
             buffer = nnx.BatchStat if name in _STATISTICS else Buffer if path in saved else Unsaved
-            variable_type = nnx.Param if path in parameters else buffer
-            variables[path] = variable_type(jnp.asarray(to_numpy(tensor)))
+            variable_type = (
+                Frozen if path in frozen else nnx.Param if path in parameters else buffer
+            )
+            value = narrowed(path, to_numpy(tensor), jax_type(tensor.dtype))
+            variables[path] = variable_type(jnp.asarray(value))
         if owner in modules:
             _attach(modules[owner], name, variables[first_names[path]])
     return modules[""], {name: variable.get_value() for name, variable in variables.items()}

@@ -1,11 +1,11 @@
 """Exports and translates a source once for each mode and shape that it is called with."""
 
 import dataclasses
-import enum
 import functools
-import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+import re
+import threading
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,27 +13,20 @@ import numpy as np
 import torch
 
 from layerkit.acceleration import accelerate
-from layerkit.interop import trees
-from layerkit.interop.exporting import repairs
-from layerkit.interop.exporting.sources import Eager, blank, named_tensors
-from layerkit.interop.exporting.tensors import is_array, jax_type, to_numpy, torch_type
+from layerkit.interop import derivatives, trees, widths
+from layerkit.interop.exporting import capturing
+from layerkit.interop.exporting.input_types import InputTypes, type_now
+from layerkit.interop.exporting.python_state import Snapshot
+from layerkit.interop.exporting.sources import Eager
+from layerkit.interop.exporting.tensors import is_array, jax_type, narrowed, to_numpy
+from layerkit.interop.exporting.tracing import Signature
 from layerkit.interop.exporting.translation import translate
 from layerkit.interop.program import Program
 
 _MOST_CACHED_CALLS = 256
-_PLAIN_VALUES = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype)
-
-Layout = tuple[tuple[int, ...], torch.dtype]
-
-
-class Signature(NamedTuple):
-    """All that an exported graph depends on."""
-
-    modes: tuple[bool, ...]
-    weights: tuple[Layout, ...]
-    arguments: trees.Outline
-    inputs: tuple[Layout, ...]
-    has_x64: bool
+# PyTorch's exporter changes flags of the whole process, and puts them back when it is done.
+EXPORTING = threading.RLock()
+_ABOUT_SHAPES = re.compile(r"shape|size|dim|channel|broadcast", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,34 +37,51 @@ class Call:
       weight_names: the variables that are the program's first inputs.
       results: where its first outputs go.
       assigned_names: the variables that its other outputs replace.
-      caveats: where it differs from the source, for `from_torch` to warn of.
+      switched: the variables that only `train` or `eval` writes to. They keep their values.
+      refusal: why it must not be called, if it must not.
+      untrainable: for some variables, why it must not be differentiated by them.
     """
 
     program: Program
     weight_names: Sequence[str]
     results: trees.Outline
     assigned_names: Sequence[str]
-    caveats: set[str]
+    switched: set[str]
+    refusal: str | None
+    untrainable: Mapping[str, str]
 
     @property
     def is_random(self) -> bool:
         return self.program.is_random
 
+    @functools.cached_property
+    def only_constrains(self) -> bool:
+        """Whether all that it writes to its variables comes from those alone, as a limit does."""
+        first = len(self.weight_names)
+        return not (self.assigned_names or self.program.writes_from(first, into=range(first)))
+
+    def check(self) -> None:
+        if self.refusal:
+            raise ValueError(f"from_torch: {self.refusal}")
+
     def __call__(
         self, weights: Mapping[str, Any], inputs: Sequence[Any], key: Any
     ) -> tuple[Any, dict[str, Any]]:
         """Returns the source's result, and the new value of each variable that it changes."""
-        outputs, written = self._compiled([*map(weights.get, self.weight_names), *inputs], key)
-        updates = {self.weight_names[index]: value for index, value in written.items()}
+        outputs, updates = self._compiled([*map(weights.get, self.weight_names)], inputs, key)
         remaining = iter(outputs)
         result = trees.fill(self.results, remaining)
         return result, updates | dict(zip(self.assigned_names, remaining, strict=True))
 
     @functools.cached_property
     def _compiled(self) -> Callable[..., Any]:
-        def torch_module(arrays: Sequence[Any], key: Any) -> Any:
-            outputs, written = self.program(arrays, key)
-            return outputs, {i: value for i, value in written.items() if i < len(self.weight_names)}
+        names = self.weight_names
+        kept = {index for index, name in enumerate(names) if name not in self.switched}
+
+        def torch_module(weights: Sequence[Any], inputs: Sequence[Any], key: Any) -> Any:
+            weights = list(map(derivatives.as_weight, weights, map(self.untrainable.get, names)))
+            outputs, written = self.program([*weights, *inputs], key, kept)
+            return outputs, {names[i]: widths.narrowed(x, names[i]) for i, x in written.items()}
 
         return jax.jit(accelerate(torch_module))
 
@@ -88,26 +98,26 @@ class Exporter:
     def __init__(self, source: Eager, aliases: dict[str, str], example: Any) -> None:
         self.tensors, self.modules = list(source.tensors), list(source.modes)
         self.aliases = aliases
-        self._source = source
-        self._example_types = {
-            slot: value.dtype if isinstance(value, torch.Tensor) else torch_type(value.dtype)
-            for slot, value in trees.outline(example, is_array)[1].items()
-            if isinstance(value, torch.Tensor) or jnp.issubdtype(value.dtype, jnp.floating)
-        }
-        self._from_numpy = {
-            slot
-            for slot, value in trees.outline(example, is_array)[1].items()
-            if not isinstance(value, torch.Tensor)
-        }
+        self._source, self._input_types = source, InputTypes(example)
+        self._calls: dict[Signature, Call | Exception] = {}
 
     def __deepcopy__(self, memo: Any) -> "Exporter":
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_call"}
+        return vars(self) | {"_calls": {}}
 
     def __repr__(self) -> str:
         return f"Exporter({type(self._source.module).__name__})"
+
+    def settings(self, path: str) -> Mapping[str, Any]:
+        """The attributes of one of the source's modules."""
+        return self._attributes.get(path, {})
+
+    @functools.cached_property
+    def _attributes(self) -> dict[str, dict[str, None]]:
+        modules = self._source.module.named_modules()
+        return {path: dict.fromkeys([*vars(each), "forward"]) for path, each in modules}
 
     def prepare(
         self, modes: tuple[bool, ...], weights: Mapping[str, Any], args: Any, kwargs: Any
@@ -115,99 +125,83 @@ class Exporter:
         """The function for this call, and the arrays among its arguments."""
         arguments, given = trees.outline((args, kwargs), is_array)
         for value in trees.statics(arguments):
-            _check_hashable(value)
-        layouts = {
-            name: (weights[name].shape, _type_now(blank.dtype, weights[name].dtype))
-            for name, blank in self._source.tensors.items()
-        }
-        inputs, types = [], []
-        for slot, value in given.items():
-            array = to_numpy(value) if isinstance(value, torch.Tensor) else value
-            types.append(self._input_type(slot, array.dtype, layouts))
-            inputs.append(jnp.asarray(array, jax_type(types[-1])))
-        shapes = tuple(zip((array.shape for array in inputs), types, strict=True))
-        has_x64 = jax_type(torch.float64) == np.float64
-        signature = Signature(modes, tuple(layouts.values()), arguments, shapes, has_x64)
-        return self._call(signature), inputs
+            _check_static(value)
+        held = _held_by(trees.statics(arguments))
+        arrays = {slot: to_numpy(x) if torch.is_tensor(x) else x for slot, x in given.items()}
+        before = [blank.dtype for blank in self._source.tensors.values()]
+        now = [weights[name] for name in self.tensors]
+        after = [type_now(old, weight.dtype) for old, weight in zip(before, now, strict=True)]
+        layouts = tuple(zip((weight.shape for weight in now), after, strict=True))
+        # Booleans are a mask if the source takes them as they are, and otherwise a scan.
+        for casts in (False, True):
+            types = [
+                self._input_types.of(
+                    slot, x.dtype, zip(before, after, strict=True), casts_booleans=casts
+                )
+                for slot, x in arrays.items()
+            ]
+            shapes = tuple(zip((x.shape for x in arrays.values()), types, strict=True))
+            call = self._call(Signature(modes, layouts, arguments, shapes, widths.has_x64(), held))
+            if isinstance(call, Call):
+                pairs = zip(arrays.items(), types, strict=True)
+                return call, [_as_input(slot, array, dtype) for (slot, array), dtype in pairs]
+            error = call
+        raise error
 
-    def _input_type(self, slot: trees.Slot, dtype: np.dtype, now: dict[str, Layout]) -> torch.dtype:
-        """PyTorch's layers promote nothing, so a scan of any type takes that of the weights."""
-        example = self._example_types.get(slot)
-        own = torch_type(jax.dtypes.canonicalize_dtype(dtype))
-        if not (own.is_floating_point or (example and example.is_floating_point)):
-            return _type_now(example, dtype) if example else own
-        floats = (
-            (blank.dtype, now[name][1])
-            for name, blank in self._source.tensors.items()
-            if blank.is_floating_point()
+    def _call(self, signature: Signature) -> Call | Exception:
+        """PyTorch's refusal is kept too, so that booleans for a scan are not tried every time."""
+        if (call := self._calls.get(signature)) is None:
+            with EXPORTING:
+                if (call := self._calls.get(signature)) is None:
+                    if len(self._calls) >= _MOST_CACHED_CALLS:
+                        del self._calls[next(iter(self._calls))]
+                    call = self._calls[signature] = self._export(signature)
+        return call
+
+    def _export(self, signature: Signature) -> Call | Exception:
+        source = self._source
+        try:
+            found = capturing.capture(source, signature)
+        except Exception as cause:
+            error = ValueError(_cannot_export(signature, cause))
+            error.__cause__ = cause
+            return error
+        instance = found.instance
+        program, used, constants = translate(found.exported, instance.module, source.places)
+        refusal, untrainable = capturing.constants_from_weights(source, instance, constants)
+
+        def first(own: str) -> str:
+            return instance.names.get(self.aliases.get(own, own), own)
+
+        read = [first(name.removeprefix("source.")) for name in used]
+        if found.untrainable:
+            untrainable = dict.fromkeys(read, found.untrainable)
+        return Call(
+            program,
+            read,
+            found.results,
+            list(map(first, found.assigned)),
+            set(map(first, found.switched)),
+            found.refusal or refusal,
+            {**source.ties.untrainable, **untrainable},
         )
-        before, after = next(floats, (None, own if own.is_floating_point else torch.float32))
-        if example is None or example == before or slot in self._from_numpy or before is None:
-            return after
-        return _type_now(example, dtype) if example.is_floating_point else own
-
-    @functools.cached_property
-    def _call(self) -> Callable[[Signature], Call]:
-        return functools.lru_cache(_MOST_CACHED_CALLS)(self._export)
-
-    def _export(self, signature: Signature) -> Call:
-        pairs = zip(self._source.tensors.items(), signature.weights, strict=True)
-        # Under `no_grad`, some layers take a fused path that cannot be differentiated.
-        with torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings():
-            # The copy is thrown away, so it may assign what it likes.
-            warnings.filterwarnings("ignore", "The tensor attribute.* assigned during export")
-            tensors = {name: blank(like, *layout, "cpu") for (name, like), layout in pairs}
-            module, names = self._source.instance(tensors, signature.modes)
-            flat = _Flat(module, signature.arguments)
-            inputs = tuple(
-                torch.empty(shape, dtype=dtype, requires_grad=dtype.is_floating_point)
-                for shape, dtype in signature.inputs
-            )
-            try:
-                exported = torch.export.export(flat, inputs, strict=False)
-            except Exception as error:
-                raise ValueError(_cannot_export(signature, error)) from error
-        results, assigned, custom_gradients = flat.findings()
-        opaque = [value for value in trees.statics(results) if not _is_plain(value)]
-        results = trees.keep_statics(results, _is_plain)
-        program, used = translate(exported, module, self._source.places)
-        read = [name.removeprefix("source.") for name in used]
-        read, assigned = ([names[self.aliases.get(n, n)] for n in own] for own in (read, assigned))
-        return Call(program, read, results, assigned, _caveats(custom_gradients, opaque))
 
 
-class _Flat(torch.nn.Module):
-    """The source as a function from tensors to tensors."""
-
-    def __init__(self, source: torch.nn.Module, arguments: trees.Outline) -> None:
-        super().__init__()
-        self.source = source
-        # Export undoes what `forward` does to a module's attributes, but not to a closure.
-        found: list[Any] = []
-        self.findings, self.report = lambda: found[-1], lambda *each: found.append(each)
-        self.arguments = lambda tensors: trees.fill(arguments, iter(tensors))
-
-    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        # Autograd lets a model write to a copy of its input, but not to the leaf itself.
-        args, kwargs = self.arguments([tensor.clone() for tensor in tensors])
-        before = dict(named_tensors(self.source))
-        with repairs.DataAsDetach(), repairs.without_reentrant_checkpoints():
-            result = self.source(*args, **kwargs)
-        # Export records a write to a buffer, but not `self.buffer = new`.
-        after = named_tensors(self.source)
-        assigned = {name: new.detach() for name, new in after if before.get(name, new) is not new}
-        results, outputs = trees.outline(result, torch.is_tensor, as_records=True)
-        self.report(results, list(assigned), repairs.custom_gradients(outputs.values()))
-        return *outputs.values(), *assigned.values()
+def _as_input(slot: trees.Slot, array: Any, dtype: torch.dtype) -> jax.Array:
+    if isinstance(array, np.ndarray):
+        array = narrowed(f"argument {'.'.join(map(str, slot.path[1:]))}", array, jax_type(dtype))
+    return jnp.asarray(array, jax_type(dtype))
 
 
-def _type_now(original: torch.dtype, dtype: np.dtype) -> torch.dtype:
-    """`original`, if that is an integer type which JAX holds as `dtype`."""
-    is_kept = not original.is_floating_point and jax_type(original) == dtype
-    return original if is_kept else torch_type(jax.dtypes.canonicalize_dtype(dtype))
+def _held_by(statics: Iterable[Any]) -> Hashable:
+    """An object stays equal to itself when its attributes change, but the graph may not."""
+    objects = {str(i): x for i, x in enumerate(statics) if type(x).__hash__ is object.__hash__}
+    return tuple(Snapshot(objects, lambda x: (id(x), x._version)).descriptions.items())
 
 
-def _check_hashable(value: Any) -> None:
+def _check_static(value: Any) -> None:
+    if isinstance(value, trees.Withheld):
+        raise value.error()
     try:
         hash(value)
     except TypeError as error:
@@ -217,31 +211,24 @@ def _check_hashable(value: Any) -> None:
         ) from error
 
 
-def _is_plain(value: Any) -> bool:
-    return isinstance(value, _PLAIN_VALUES)
-
-
-def _caveats(custom_gradients: set[str], opaque: list[Any]) -> set[str]:
-    return {
-        f"the backward of {name} is not carried over. JAX differentiates its forward, so gradients "
-        "differ from PyTorch's if the two disagree. Write such a rule with detach(), which is kept."
-        for name in custom_gradients
-    } | {
-        f"the source returns a {type(value).__name__}, which JAX cannot hold, so None stands in "
-        "its place. Tuples, lists, dicts and dataclasses are kept."
-        for value in opaque
-    }
-
-
 def _cannot_export(signature: Signature, error: Exception) -> str:
     shapes = ", ".join(str(shape) for shape, _ in signature.inputs)
     reason = next(iter(str(error).strip().splitlines()), "")
-    remedy = "Pass what the source itself takes, channels first."
-    if "data-dependent" in str(error).lower():
+    remedy = "Check that the source itself runs on such inputs, and under torch.export."
+    if "data-dependent" in str(error).lower() or ".numpy()" in reason:
         remedy = (
             "It reads a tensor's values in Python, which JAX cannot trace: use torch.where or "
             "torch.cond for a branch, and a mask for a packed sequence."
         )
+    elif "found a fake tensor" in reason:
+        remedy = (
+            "It uses a tensor that export has not seen made, as torch.autograd.grad does. Return "
+            "the value, and take its gradient with jax.grad."
+        )
+    elif isinstance(error, NotImplementedError):
+        remedy = "It does something that has no counterpart in JAX."
+    elif _ABOUT_SHAPES.search(reason):
+        remedy = "Pass what the source itself takes, channels first."
     return (
         f"from_torch: PyTorch cannot export the source for inputs of shape [{shapes}]. {remedy}\n"
         f"  {type(error).__name__}: {reason}"

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,9 @@ from layerkit.interop import aten
 _DROPPED_KEYWORDS = frozenset(
     {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "generator"}
 )
+# They write to their running statistics, though their schemas do not say so.
+_NORMS = ("batch_norm", "instance_norm", "native_batch_norm")
+ASSERTIONS = (torch.ops.aten._assert_async.default, torch.ops.aten._assert_async.msg)
 _AUGMENTED_ASSIGNMENTS = {"__iand__": "__and__", "__ior__": "__or__", "__ixor__": "__xor__"}
 
 
@@ -74,8 +77,25 @@ def _shares_memory(node: fx.Node, operand: Any) -> bool:
     result = next(iter(tree_leaves(node.meta.get("val"))), None)
     if not (isinstance(base, torch.Tensor) and isinstance(result, torch.Tensor)):
         return False
-    # A view in another type, such as `view_as_real`, counts as a copy.
-    return base.dtype == result.dtype and base.untyped_storage() is result.untyped_storage()
+    return base.untyped_storage() is result.untyped_storage()
+
+
+def storages(node: fx.Node) -> list[torch.UntypedStorage]:
+    """The memory of a node's results."""
+    results = tree_leaves(node.meta.get("val"))
+    return [x.untyped_storage() for x in results if isinstance(x, torch.Tensor)]
+
+
+def written_by(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The tensors, or the nodes, among an operation's arguments whose memory it writes to."""
+    if not _may_write(op) or torch.Tag.inplace_view in op.tags:
+        return []
+    arguments = op._schema.arguments
+    given = dict(zip((argument.name for argument in arguments), args, strict=False)) | dict(kwargs)
+    names = [a.name for a in arguments if a.alias_info is not None and a.alias_info.is_write]
+    if op._opname in _NORMS and (given.get("training") or given.get("use_input_stats")):
+        names = ["running_mean", "running_var"]
+    return [x for x in tree_leaves([given.get(name) for name in names]) if x is not None]
 
 
 def depends_on_values(result: Any) -> bool:
@@ -86,17 +106,18 @@ def depends_on_values(result: Any) -> bool:
 
 
 def live_nodes(graph: fx.Graph) -> list[fx.Node]:
-    """Those that an output needs, or that write to a tensor. That leaves out assertions."""
+    """Those that an output needs, that write to a tensor, or that check its values."""
     live: set[fx.Node] = set()
     for node in reversed(graph.nodes):
-        if node.op == "output" or _may_write(node.target) or not live.isdisjoint(node.users):
+        has_effect = node.op == "output" or node.target in ASSERTIONS or _may_write(node.target)
+        if has_effect or not live.isdisjoint(node.users):
             live.add(node)
     return [node for node in graph.nodes if node in live]
 
 
 def _may_write(target: Any) -> bool:
     if isinstance(target, torch._ops.OpOverload):
-        return target._schema.is_mutable or target._opname in ("batch_norm", "instance_norm")
+        return target._schema.is_mutable or target._opname in _NORMS
     return isinstance(target, torch._ops.HigherOrderOperator)
 
 

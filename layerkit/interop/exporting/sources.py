@@ -1,16 +1,15 @@
 """Private copies of the three kinds of source, which hold no weights and can be exported again."""
 
+import contextlib
 import copy
 import functools
-import types
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from layerkit.interop.exporting import repairs
+from layerkit.interop.exporting import copying, ties
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -27,8 +26,29 @@ def blank(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, device: 
     """Export reads no values, and the system gives no memory to pages that nobody touches."""
     tensor = torch.empty(shape, dtype=dtype, device=device)
     if isinstance(like, nn.Parameter):
-        return nn.Parameter(tensor, requires_grad=tensor.is_floating_point())
+        tensor = nn.Parameter(tensor, like.requires_grad)
+    vars(tensor).update(labels_of(like))
     return tensor
+
+
+def labels_of(tensor: torch.Tensor) -> dict[str, Any]:
+    """The plain values that a model has noted on a weight."""
+    return {k: v for k, v in vars(tensor).items() if isinstance(v, bool | int | float | str)}
+
+
+class Instance(NamedTuple):
+    """A module to export once.
+
+    Attributes:
+      names: from its own name for each tensor to the source's.
+      root: the module whose `train` and `eval` set the modes.
+      origins: for the id of each plain tensor that comes from the weights, where it does.
+    """
+
+    module: nn.Module
+    names: Mapping[str, str]
+    root: nn.Module
+    origins: Mapping[int, ties.Origin]
 
 
 class Eager:
@@ -37,22 +57,36 @@ class Eager:
     Attributes:
       tensors: the blank parameters and buffers, under their first names.
       modes: `training` of each module, in a source that has modes.
+      ties: what else in the source depends on its weights.
     """
 
     def __init__(self, module: nn.Module) -> None:
-        self.tensors = {
-            name: blank(tensor, tensor.shape, tensor.dtype, "meta")
-            for name, tensor in (*module.named_parameters(), *module.named_buffers())
-        }
+        weights = dict((*module.named_parameters(), *module.named_buffers()))
+        self.tensors = {name: blank(x, x.shape, x.dtype, "meta") for name, x in weights.items()}
         self.modes = self._modes(module)
-        self.module = self._copy(module, self.tensors)
+        self.ties = ties.Ties(weights)
+        self.module = self._private_copy(module)
 
-    def instance(self, tensors: Tensors, modes: Sequence[bool]) -> tuple[nn.Module, dict[str, str]]:
-        """A module to export once, and its own names for `tensors`."""
-        module = self._copy(self.module, tensors)
-        self._set_modes(module, modes)
-        repairs.average_without_reading_counts(module)
-        return module, {name: name for name in tensors}
+    def instance(self, tensors: Tensors) -> Instance:
+        module, plain = copying.with_tensors(self.module, tensors)
+        origins = {id(new): self.ties.origins.get(old.label) for old, new in plain}
+        known = {key: origin for key, origin in origins.items() if origin}
+        return Instance(module, {name: name for name in tensors}, module, known)
+
+    def frozen(self) -> set[str]:
+        """The parameters that PyTorch would not train. An overridden `train` has a say in that."""
+        tensors = {name: blank(x, x.shape, x.dtype, "meta") for name, x in self.tensors.items()}
+        if any(map(_overrides_train, self.module.modules())) and self.modes:
+            # Only the flags count here. If `train` needs values, the export in that mode says so.
+            with contextlib.suppress(Exception):
+                self.instance(tensors).root.train()
+        is_training = self.modes.get("", True)
+        return {
+            name
+            for name, before in self.tensors.items()
+            if isinstance(before, nn.Parameter)
+            and not (tensors[name].requires_grad and (before.requires_grad or not is_training))
+        }
 
     def places(self, op: str) -> list[str]:
         """The modules that call an operation, where the exported graph cannot tell."""
@@ -62,62 +96,14 @@ class Eager:
         modules = module.named_modules()
         return {name: each.training for name, each in modules if hasattr(each, "training")}
 
-    def _set_modes(self, module: nn.Module, modes: Sequence[bool]) -> None:
-        if list(modes) == list(self.modes.values()):
-            return
-        if len(set(modes)) == 1:
-            # A model may override it, say to keep its norms frozen.
-            module.train(modes[0])
-            return
-        modules = dict(module.named_modules())
-        for name, training in zip(self.modes, modes, strict=True):
-            modules[name].training = training
-
-    def _copy(self, module: nn.Module, tensors: Tensors) -> nn.Module:
-        memo: dict[int, Any] = {}
-        for name, tensor in (*module.named_parameters(), *module.named_buffers()):
-            memo[id(tensor)] = tensors[name]
-        closures = []
-        for member in _members(module):
-            if id(member) in memo:
-                continue
-            if isinstance(member, torch.Tensor):
-                # `deepcopy` refuses one that was computed, as `weight_norm` leaves them.
-                memo[id(member)] = member.detach().to("cpu", copy=True)
-            elif isinstance(member, types.FunctionType) and member.__closure__:
-                memo[id(member)] = _with_own_cells(member)
-                closures.append(memo[id(member)])
-        try:
-            # Copying an exported module's own attributes sets off a deprecation inside PyTorch.
-            with warnings.catch_warnings(action="ignore", category=FutureWarning):
-                result = copy.deepcopy(module, memo)
-        except (TypeError, RuntimeError) as error:
-            raise TypeError(
-                f"from_torch: cannot copy the {type(module).__name__}: {error}. "
-                "Pass torch.export.export(source, example_inputs) instead."
-            ) from error
-        # `deepcopy` leaves functions alone, so a lambda or a hook would call the original's layers.
-        for cell in (cell for function in closures for cell in function.__closure__):
-            cell.cell_contents = memo.get(id(cell.cell_contents), cell.cell_contents)
+    def _private_copy(self, module: nn.Module) -> nn.Module:
+        result, plain = copying.with_tensors(module, self.tensors)
+        self.ties.add_origins(module, {member.label: member.value for member, _ in plain})
         return result
 
 
-def _members(module: nn.Module) -> Iterator[Any]:
-    """The attributes of every module, and what their lists and dicts hold."""
-    for value in (value for each in module.modules() for value in vars(each).values()):
-        yield value
-        if isinstance(value, dict | list | tuple):
-            yield from value.values() if isinstance(value, dict) else value
-
-
-def _with_own_cells(function: Any) -> Callable[..., Any]:
-    cells = tuple(types.CellType(cell.cell_contents) for cell in function.__closure__)
-    result = types.FunctionType(
-        function.__code__, function.__globals__, function.__name__, function.__defaults__, cells
-    )
-    result.__kwdefaults__ = function.__kwdefaults__
-    result.__dict__.update(function.__dict__)
-    return result
+def _overrides_train(module: nn.Module) -> bool:
+    return getattr(module.train, "__func__", None) is not nn.Module.train
 
 
 class Exported(Eager):
@@ -141,11 +127,10 @@ class Exported(Eager):
 class Scripted(Eager):
     """A TorchScript module. Its interpreter calls the same operations, so export records them."""
 
-    def instance(self, tensors: Tensors, modes: Sequence[bool]) -> tuple[nn.Module, dict[str, str]]:
+    def instance(self, tensors: Tensors) -> Instance:
         module = copy.deepcopy(self.module)
-        self._set_modes(module, modes)
         own_names = {f"weights.{index}": name for index, name in enumerate(tensors)}
-        return _ScriptCaller(module, self._first_names, tensors), own_names
+        return Instance(_ScriptCaller(module, self._first_names, tensors), own_names, module, {})
 
     def places(self, op: str) -> list[str]:
         kind = "::".join(op.split(".")[:2])
@@ -162,10 +147,10 @@ class Scripted(Eager):
         modules = self.module.named_modules()
         return [name for name, module in modules if calls(module) > calls_below(module)]
 
-    def _copy(self, module: nn.Module, tensors: Tensors) -> nn.Module:
+    def _private_copy(self, module: nn.Module) -> nn.Module:
         self._first_names = first_names(module)
         result = copy.deepcopy(module)
-        _bind(result, self._first_names, tensors)
+        _bind(result, self._first_names, self.tensors)
         return result
 
 
@@ -193,7 +178,8 @@ class _ScriptCaller(nn.Module):
         super().__init__()
         self.weights = nn.Module()
         for index, tensor in enumerate(tensors.values()):
-            register = self.weights.register_parameter if tensor.requires_grad else None
+            is_parameter = isinstance(tensor, nn.Parameter)
+            register = self.weights.register_parameter if is_parameter else None
             (register or self.weights.register_buffer)(str(index), tensor)  # type: ignore[arg-type]
         order = list(tensors)
 

@@ -7,10 +7,21 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+from layerkit.interop.widths import REMEDY
+
+
+def exact_type(dtype: torch.dtype) -> np.dtype:
+    name = str(dtype).removeprefix("torch.")
+    if not hasattr(jnp, name):
+        raise NotImplementedError(
+            f"from_torch: JAX has no type like {dtype}. Compute in a wider one, as after .float()."
+        )
+    return jnp.dtype(name)
+
 
 def jax_type(dtype: torch.dtype) -> np.dtype:
     """64-bit types become 32-bit ones, unless `jax_enable_x64` is set."""
-    return jax.dtypes.canonicalize_dtype(jnp.dtype(str(dtype).removeprefix("torch.")))
+    return jax.dtypes.canonicalize_dtype(exact_type(dtype))
 
 
 def torch_type(dtype: np.dtype) -> torch.dtype:
@@ -20,10 +31,25 @@ def torch_type(dtype: np.dtype) -> torch.dtype:
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     """A copy, so that it does not follow a tensor that PyTorch goes on training."""
-    tensor = tensor.detach().cpu().resolve_conj()
+    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
     # NumPy cannot take PyTorch's bfloat16.
     is_narrow = tensor.is_floating_point() and tensor.element_size() < 4
-    return np.array((tensor.float() if is_narrow else tensor).numpy(), jax_type(tensor.dtype))
+    return np.array((tensor.float() if is_narrow else tensor).numpy(), exact_type(tensor.dtype))
+
+
+def narrowed(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """The array as JAX holds it. Rounding is fine, but a 64-bit value must not wrap or overflow."""
+    if array.dtype.itemsize < 8 or array.dtype == dtype:
+        return array
+    with np.errstate(over="ignore"):
+        result = array.astype(dtype)
+    is_lost = result != array if dtype.kind in "iu" else np.isfinite(array) & ~np.isfinite(result)
+    if is_lost.any():
+        raise ValueError(
+            f"from_torch: {name} holds {array[is_lost].flat[0]}, which does not fit in {dtype}. "
+            f"{REMEDY}"
+        )
+    return result
 
 
 def is_array(value: Any) -> bool:

@@ -12,16 +12,21 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import torch
 from torch import fx
 
-from layerkit.interop import aten
+from layerkit.interop import aten, derivatives
+from layerkit.interop.aten import checks
 from layerkit.interop.aten.table import Translation
-from layerkit.interop.exporting import operators
-from layerkit.interop.exporting.tensors import jax_type, to_numpy
-from layerkit.interop.program import Name, Program, Step, Write
+from layerkit.interop.exporting import gradients, operators, recorder, repairs
+from layerkit.interop.exporting.folding import Folder
+from layerkit.interop.exporting.tensors import exact_type, to_numpy
+from layerkit.interop.program import Instruction, Name, Program, SetData, SetDerivative, Step, Write
 
 _ELEMENT = Translation("getitem", operator.getitem)
+_CONSTANT = Translation("constant", lambda x, *, result: jnp.broadcast_to(x, result.shape))
+_ASSERTION = Translation("assertion", checks.provided)
 # They run a subgraph in another mode. Each maps to the position of that subgraph.
 _REGIONS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
 
@@ -30,10 +35,16 @@ def translate(
     exported: torch.export.ExportedProgram,
     source: torch.nn.Module,
     places: Callable[[str], list[str]],
-) -> tuple[Program, list[str]]:
-    """The program, and the names of the parameters and buffers that are its first inputs."""
+) -> tuple[Program, list[str], list[torch.Tensor]]:
+    """The program, the names of the weights that are its first inputs, and its constants."""
     translator = _Translator()
-    weights, inputs, placeholders = {}, [], []
+    weights: dict[str, Name] = {}
+    inputs = []
+    placeholders: list[Any] = []
+    own_names = {
+        tensor.untyped_storage(): f"source.{name}"
+        for name, tensor in (*source.named_parameters(), *source.named_buffers())
+    }
     for spec in exported.graph_signature.input_specs:
         placeholders.append(name := Name())
         if spec.kind.name in ("PARAMETER", "BUFFER"):
@@ -41,13 +52,15 @@ def translate(
         elif spec.kind.name == "USER_INPUT":
             inputs.append(name)
         elif isinstance(constant := exported.constants[str(spec.target)], torch.Tensor):
-            translator.constants[name] = to_numpy(constant)
+            # A closure or a list may hold a weight itself, where export swaps none.
+            placeholders[-1] = weights.get(own_names.get(constant.untyped_storage(), ""), constant)
     outputs = translator.graph(exported.graph_module, placeholders, _Context(_scopes(source)))
     if translator.unknown:
         raise NotImplementedError(_complaint(translator.unknown, places))
     read = translator.names_read(outputs)
     weights = {path: name for path, name in weights.items() if name in read}
-    return translator.program([*weights.values(), *inputs], outputs), list(weights)
+    program = translator.program([*weights.values(), *inputs], outputs)
+    return program, list(weights), translator.constants
 
 
 def _scopes(source: torch.nn.Module) -> dict[str, tuple[str, ...]]:
@@ -77,44 +90,108 @@ class _Context:
     has_gradient: bool = True
     scope: tuple[str, ...] = ()
     origin: str | None = None
+    is_autocast: bool = False
 
     def at(self, node: fx.Node) -> "_Context":
-        stack = list(node.meta.get("nn_module_stack", {}).values())
-        if self.origin or not stack:
+        stack, note = list(node.meta.get("nn_module_stack", {}).values()), recorder.note_of(node)
+        if self.origin:
             return self
-        return dataclasses.replace(self, scope=self.scopes.get(stack[-1][0], self.scope))
+        scope = self.scopes.get(stack[-1][0], self.scope) if stack else self.scope
+        has_gradient = note.has_gradient if note else self.has_gradient
+        return dataclasses.replace(self, scope=scope, has_gradient=has_gradient)
 
 
 class _Translator:
     def __init__(self) -> None:
-        self.steps: list[Step | Write] = []
-        self.constants: dict[Name, Any] = {}
+        self.steps: list[Instruction] = []
+        self.constants: list[torch.Tensor] = []
         self.unknown: dict[str, list[str]] = collections.defaultdict(list)
         self.views: set[Name] = set()
         self.is_random = False
 
     def program(self, inputs: Sequence[Name], outputs: Sequence[Any]) -> Program:
-        return Program(inputs, self.constants, self.steps, outputs, self.is_random)
+        return Program(inputs, aten.with_exact_steps(self.steps), outputs, self.is_random)
 
     def names_read(self, outputs: Any) -> set[Name]:
-        read = [(s.args, s.kwargs) if isinstance(s, Step) else s.target for s in self.steps]
+        read = [(s.args, s.kwargs) if isinstance(s, Step) else vars(s) for s in self.steps]
         return {leaf for leaf in jax.tree.leaves((read, outputs)) if isinstance(leaf, Name)}
 
     def graph(self, module: fx.GraphModule, inputs: Sequence[Any], context: _Context) -> Any:
         """Appends the steps of a graph, and returns its outputs."""
         values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
-        for node in operators.live_nodes(module.graph):
-            if node.op == "get_attr":
-                values[node] = self._attribute(operator.attrgetter(str(node.target))(module))
-            elif node.op == "call_function":
-                values[node] = self._node(node, values.__getitem__, context.at(node))
-        return _mapped(module.graph.output_node().args[0], values.__getitem__)
+        nodes = operators.live_nodes(module.graph)
+        for node in (node for node in nodes if node.op == "get_attr"):
+            values[node] = operator.attrgetter(str(node.target))(module)
+        constants = {node: values.pop(node) for node in nodes if torch.is_tensor(values.get(node))}
+        self.constants += constants.values()
+        folder = Folder([] if context.is_autocast else nodes, constants)
 
-    def _attribute(self, value: Any) -> Any:
+        def look_up(node: fx.Node) -> Any:
+            if node in values:
+                return values[node]
+            name = self._constant(folder[node])
+            if not (node in folder.fixed and folder.may_change(node)):
+                values[node] = name
+            return name
+
+        for node in nodes:
+            if node in folder.fixed:
+                folder.compute(node)
+            elif node.op == "call_function" and node.target not in operators.ASSERTIONS:
+                values[node] = self._node(node, look_up, context.at(node))
+        outputs = module.graph.output_node().args[0]
+        if context.origin:
+            return _mapped(outputs, look_up)
+        assertions = [node for node in nodes if node.target in operators.ASSERTIONS]
+        return self._asserting(assertions, outputs, look_up)
+
+    def _asserting(
+        self, assertions: Sequence[Any], outputs: Any, look_up: Callable[..., Any]
+    ) -> Any:
+        """The outputs. The first depends on each assertion, since JAX drops what nothing reads."""
+        names = list(_mapped(outputs, look_up))
+        for node in assertions if names else ():
+            message = f"an assertion of the source fails. {''.join(node.args[1:2])}"
+            args = look_up(node.args[0]), names[0], message
+            names[0] = self._step(_ASSERTION, args, {}, outputs[0].meta["val"], _Context({}))
+        return names
+
+    def _constant(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
-            return value
-        self.constants[name := Name()] = to_numpy(value)
-        return name
+            return [self._constant(each) for each in value]
+        array = to_numpy(value[tuple(slice(1 if n == 0 else None) for n in value.stride())])
+        if array.size > 1 and array.tobytes() == array.ravel()[:1].tobytes() * array.size:
+            array = array.ravel()[0]
+        return self._step(_CONSTANT, (array,), {}, value, _Context({}))
+
+    def _mark(self, event: Any, targets: Any, inputs: Any, saved: Any, context: _Context) -> None:
+        if isinstance(event, repairs.SetData):
+            self.steps.append(SetData(targets[0], inputs[0]))
+            return
+        backward = event.graph
+        if isinstance(backward, fx.GraphModule):
+            count, own = len(targets) + len(saved), _Translator()
+            backward = own.subprogram(backward, count, context)
+            if own.unknown:
+                backward = f"{', '.join(own.unknown)} has no translation"
+            self.is_random |= own.is_random
+        if isinstance(backward, str):
+            reason = gradients.complaint(event.name, backward)
+            function = functools.partial(derivatives.without_derivative, reason)
+            translation, args = Translation("backward", lambda *a: function(*a)), [targets, inputs]
+        else:
+            outputs = {i: targets.index(name) for i, name in enumerate(saved) if name in targets}
+            function = functools.partial(derivatives.with_backward, backward, outputs)
+            translation, args = Translation("backward", function), [targets, inputs, saved]
+        results = self._step(translation, args, {}, None, context)
+        for index, target in enumerate(targets):
+            value = self._step(_ELEMENT, (results, index), {}, None, context)
+            self.steps.append(SetDerivative(target, value))
+
+    def subprogram(self, module: fx.GraphModule, input_count: int, context: _Context) -> Program:
+        inputs = [Name() for _ in range(input_count)]
+        outputs = self.graph(module, inputs, dataclasses.replace(context, scope=()))
+        return self.program(inputs, outputs)
 
     def _node(self, node: fx.Node, look_up: Callable[[fx.Node], Any], context: _Context) -> Any:
         target, result = node.target, node.meta.get("val")
@@ -125,9 +202,13 @@ class _Translator:
                 return args[0][args[1]]
             # The parts of a split share their base. Other results have memory of their own.
             return self._step(_ELEMENT, args, {}, None, context, is_view=args[0] in self.views)
+        if target is recorder.MARK:
+            return self._mark(node.meta["layerkit"].event, *args, context)  # type: ignore[call-arg]
         if kind in _REGIONS:
             if kind == "wrap_with_set_grad_enabled":
                 context = dataclasses.replace(context, has_gradient=args[0])
+            else:
+                context = dataclasses.replace(context, is_autocast=args[2])
             body, *operands = args[_REGIONS[kind] :]
             return self.graph(body, operands, context)
         if kind == "cond":
@@ -172,7 +253,9 @@ class _Translator:
         *,
         is_view: bool = False,
     ) -> Name:
-        shapes = _mapped_tensors(result, lambda t: jax.ShapeDtypeStruct(t.shape, jax_type(t.dtype)))
+        shapes = _mapped_tensors(
+            result, lambda t: jax.ShapeDtypeStruct(t.shape, exact_type(t.dtype))
+        )
         has_gradient = context.has_gradient or translation is _ELEMENT
         step = Step(Name(), translation, args, kwargs, shapes, is_view, has_gradient, context.scope)
         self.steps.append(step)
@@ -209,10 +292,9 @@ class _Translator:
     ) -> Name:
         branches = []
         for body in (true, false):
-            branch, inputs = _Translator(), [Name() for _ in operands]
+            branch = _Translator()
             branch.unknown = self.unknown
-            outputs = branch.graph(body, inputs, dataclasses.replace(context, scope=()))
-            branches.append(branch.program(inputs, outputs))
+            branches.append(branch.subprogram(body, len(operands), context))
             self.is_random |= branch.is_random
         translation = Translation("cond", functools.partial(_either, *branches))
         return self._step(translation, (condition, operands), {}, result, context)
@@ -224,7 +306,7 @@ class _Translator:
 
 def _either(true: Program, false: Program, condition: Any, operands: Any, *, key: Any) -> Any:
     branches = (lambda branch=branch: branch(operands, key)[0] for branch in (true, false))
-    return jax.lax.cond(jax.numpy.reshape(condition, ()), *branches)
+    return jax.lax.cond(jnp.reshape(condition, ()), *branches)
 
 
 def _mapped(tree: Any, look_up: Callable[[fx.Node], Any]) -> Any:
