@@ -13,9 +13,10 @@ def from_torch(
     """An NNX module that computes what a PyTorch model does, on layerkit's kernels.
 
     The module takes and returns what `source` does, in PyTorch's layout, with JAX or NumPy arrays
-    for tensors. Its variables have PyTorch's names and shapes: parameters are `nnx.Param`, and
-    running statistics `nnx.BatchStat`. It starts in the source's mode, and obeys `train()` and
-    `eval()`. For each new shape it exports the source again, so torch must stay installed.
+    for tensors. Its variables have PyTorch's names and shapes: parameters are `nnx.Param`, or
+    `Frozen` if PyTorch would not train them, and running statistics `nnx.BatchStat`. It starts in
+    the source's mode, and obeys `train()` and `eval()`. For each new shape it exports the source
+    again, so torch must stay installed.
 
     Args:
       source: a `torch.nn.Module`, a TorchScript module or an `ExportedProgram`. It is left
@@ -28,7 +29,8 @@ def from_torch(
 
     Raises:
       NotImplementedError: lists every operation that has no translation, with its module's path.
-      ValueError: if PyTorch cannot export the source for these inputs.
+      ValueError: if PyTorch cannot export the source for these inputs, or if its calls depend on
+        state or random numbers in Python.
 
     Examples:
       >>> import torch

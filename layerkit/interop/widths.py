@@ -16,7 +16,8 @@ import numpy as np
 from layerkit._core.failures import require
 
 _ARITHMETIC = """add sub rsub mul pow square bitwise_left_shift __lshift__ sum nansum prod cumsum
-    cumprod matmul mm bmm mv dot addmm addmv baddbmm einsum linear scatter_add"""
+    cumprod matmul mm bmm mv dot addmm addmv baddbmm addbmm einsum linear scatter scatter_add
+    scatter_reduce index_add index_put"""
 _CASTS = "to _to_copy type_as copy prims::convert_element_type"
 _OTHERS = """div floor_divide remainder fmod neg abs sign bitwise_and __and__ bitwise_or __or__
     bitwise_xor __xor__ bitwise_not bitwise_right_shift __rshift__ eq ne lt le gt ge clamp clip

@@ -101,6 +101,9 @@ def test_64_bit_arithmetic_is_exact():
         counts[1:] += ids[1:] << 33
         large = (ids * 70001).cumsum(0)[1:] - (x[1:, 0].abs() * 2**40).long()
         sums = (ids[None] * 4099) @ ids[:, None], (ids * ids).sum(), (ids**2).max(), ids[:2].prod()
+        twice, big = torch.tensor([0, 0, 1]), ids.new_full((3,), 2**30)
+        sums += big.index_add(0, twice, big), big.index_put((twice,), big, accumulate=True)
+        sums += big.scatter_add(0, twice, big), big.scatter_reduce(0, twice, big, "sum")
         others = [(each // 7 % 997).clamp(max=500) for each in (large, counts >> 32, *sums)]
         return m.table(hashed) * m.conv(x[None])[0], hashed, ids * ids > 2**35, *others
 
