@@ -14,7 +14,7 @@ from flax import nnx
 
 import layerkit
 from benchmarks.timing import Contender, Row, jitted
-from layerkit.relevance import explain
+from layerkit.relevance import Gamma, epsilon_plus, explain
 from tests.relevance.zennit_peer import import_zennit
 
 WIDTHS, CLASSES, TARGET = (16, 32, 64), 2, 1
@@ -25,16 +25,20 @@ def stock_pool(x):
     return nnx.max_pool(x, (2, 2, 2), (2, 2, 2))
 
 
-def cnn(conv=nnx.Conv, pool=stock_pool):
+def cnn(conv=nnx.Conv, pool=stock_pool, norm=None):
+    """With a norm after each convolution, its ReLUs are leaky."""
     rngs, layers, features = nnx.Rngs(0), [], 1
     for width in WIDTHS:
         for _ in range(2):
             bias_init = nnx.initializers.normal(0.1)
-            layers += [conv(features, width, (3, 3, 3), bias_init=bias_init, rngs=rngs), nnx.relu]
+            layers.append(conv(features, width, (3, 3, 3), bias_init=bias_init, rngs=rngs))
+            layers += [norm(width, rngs=rngs), nnx.leaky_relu] if norm else [nnx.relu]
             features = width
         layers.append(pool)
     head = nnx.Linear(features, CLASSES, rngs=rngs)
-    return nnx.Sequential(*layers, lambda x: x.mean((1, 2, 3)), head)
+    model = nnx.Sequential(*layers, lambda x: x.mean((1, 2, 3)), head)
+    model.eval()
+    return model
 
 
 def torch_twin(model):
@@ -55,12 +59,13 @@ def torch_twin(model):
     return twin
 
 
-def zennit_contender(twin, memory_format):
+def zennit_contender(twin, memory_format, gamma):
     zennit = import_zennit()
     twin = copy.deepcopy(twin).to(memory_format=memory_format)
     x = torch.tensor(X).movedim(-1, 1).clone(memory_format=memory_format)
     # Registered once, so that only the propagation is timed. The hooks live as long as it does.
-    composite = zennit.composites.EpsilonPlus()
+    convolutions = [(torch.nn.Conv3d, zennit.rules.Gamma(gamma))] if gamma else []
+    composite = zennit.composites.EpsilonPlus(layer_map=convolutions)
     composite.register(twin)
 
     def run(composite=composite):
@@ -72,20 +77,21 @@ def zennit_contender(twin, memory_format):
     return Contender(run, lambda relevance: relevance.movedim(1, -1).numpy())
 
 
-def relevance(model, x):
-    return explain(model, x, target=TARGET).relevance
+def relevance(model, x, rules=None):
+    return explain(model, x, target=TARGET, rules=rules).relevance
 
 
 def gradient(model, x):
     return jax.grad(lambda x: model(x)[:, TARGET].sum())(x)
 
 
-def against_zennit():
+def against_zennit(gamma=None):
+    """Both give the convolutions `Gamma`, as the default does here, or else `ZPlus`."""
     model = cnn()
-    twin = torch_twin(model)
-    return jitted(relevance, model, X), {
-        "Zennit": zennit_contender(twin, torch.contiguous_format),
-        "Zennit channels_last_3d": zennit_contender(twin, torch.channels_last_3d),
+    twin, rules = torch_twin(model), epsilon_plus(conv=Gamma(gamma)) if gamma else epsilon_plus()
+    return jitted(functools.partial(relevance, rules=rules), model, X), {
+        "Zennit": zennit_contender(twin, torch.contiguous_format, gamma),
+        "Zennit channels_last_3d": zennit_contender(twin, torch.channels_last_3d, gamma),
     }
 
 
@@ -96,14 +102,22 @@ def against_gradient(name, **layers):
     return Contender(ours, lambda _: []), {name: Contender(peer, lambda _: [])}
 
 
+NORMS = {
+    "no norm": None,
+    "batch norm": layerkit.BatchNorm,
+    "group norm": functools.partial(layerkit.GroupNorm, num_groups=4),
+}
+OWN_LAYERS = {"conv": layerkit.Conv3D, "pool": layerkit.MaxPool3D(2)}
 ROWS = [
-    Row("explain", against_zennit),
+    Row("explain, Gamma", functools.partial(against_zennit, 0.25)),
+    Row("explain, ZPlus", against_zennit),
     Row("explain, beside the gradient", functools.partial(against_gradient, "JAX gradient")),
-    Row(
-        "explain, beside the gradient, on layerkit's layers",
-        functools.partial(
-            against_gradient, "layerkit gradient", conv=layerkit.Conv3D, pool=layerkit.MaxPool3D(2)
-        ),
+    *(
+        Row(
+            f"explain, beside the gradient, on layerkit's layers, {name}",
+            functools.partial(against_gradient, "layerkit gradient", **OWN_LAYERS, norm=norm),
+        )
+        for name, norm in NORMS.items()
     ),
 ]
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from benchmarks.timing import Contender, Row, jitted
 from layerkit.interop import from_torch
-from layerkit.relevance import explain
+from layerkit.relevance import epsilon_plus, explain
 from tests.relevance.zennit_peer import import_zennit
 
 CLASSES, TARGET = 2, 1
@@ -49,7 +49,7 @@ def zennit_contender(net, x, memory_format):
 
 
 def relevance(model, x):
-    return explain(model, x, target=TARGET).relevance
+    return explain(model, x, target=TARGET, rules=epsilon_plus()).relevance
 
 
 def against_zennit(shape, widths):

@@ -130,7 +130,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         marks = ["**" * (next(iter(each.hits)) == name) for each in outcomes]
         rates = ["{:.0f} / {:.0f}".format(*each.hits[name]) for each in outcomes]
         cells = [mark + rate + mark for mark, rate in zip(marks, rates, strict=True)]
-        print(f"| `{name}` | {' | '.join(cells)} |")
+        is_default = outcomes[0].ranking.candidates[name] == outcomes[0].ranking.default
+        print(f"| {'No options' if is_default else f'`{name}`'} | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

@@ -84,9 +84,7 @@ def distilbert() -> Task:
 def distilgpt2() -> Task:
     tokens, lengths = explain_next_word.tokenize(PROMPTS, explain_next_word.load_tokenizer())
     words = np.arange(tokens.shape[1]) < lengths[:, None]
-    return Task(
-        explain_next_word.load_model(), (tokens, lengths), {"removable": words, "centered": True}
-    )
+    return Task(explain_next_word.load_model(), (tokens, lengths), {"removable": words})
 
 
 TASKS = {"resnet18": resnet18, "distilbert": distilbert, "distilgpt2": distilgpt2, "vit": vit_b16}

@@ -26,7 +26,7 @@ from scipy import ndimage
 from tqdm import trange
 
 import layerkit
-from layerkit.relevance import epsilon_plus, explain, pointing_game
+from layerkit.relevance import explain, pointing_game
 from layerkit.relevance.plots import plot_slices
 
 PATCH = 24
@@ -162,7 +162,7 @@ def train_step(model: Network, optimizer: nnx.Optimizer, x: jax.Array, labels: j
 
 @nnx.jit
 def predict_and_explain(model: Network, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    explanation = explain(model, x, target=1, rules=epsilon_plus())
+    explanation = explain(model, x, target=1)
     return explanation.output.argmax(axis=-1), explanation.relevance
 
 

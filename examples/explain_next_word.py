@@ -97,8 +97,8 @@ def tokenize(prompts: list[str], tokenizer) -> tuple[np.ndarray, np.ndarray]:
 
 @jax.jit
 def explain_next_word(model: DistilGpt2, tokens: jax.Array, lengths: jax.Array):
-    # GPT-2's logits all lie far below zero. Only a logit's lead over the others means anything.
-    return explain(model, tokens, lengths, centered=True)
+    # The outputs are a vocabulary's, so what is explained is the word's lead over the mean logit.
+    return explain(model, tokens, lengths)
 
 
 def main() -> None:

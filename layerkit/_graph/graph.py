@@ -140,6 +140,26 @@ class Graph:
                 kept.append(node)
         self.nodes = kept[::-1]
 
+    def insert_before(self, node: Node, nodes: Sequence[Node]) -> None:
+        index = self.nodes.index(node)
+        self.nodes[index:index] = nodes
+
+    def snapshot(self) -> Callable[[], None]:
+        """A function that undoes all that is added to the graph from now on, in its bodies too."""
+        blocks = [node for node in self.walk() if node.bodies]
+        owners = [self, *blocks, *(body for node in blocks for body in node.bodies)]
+        saved = [
+            (owner, name, getattr(owner, name).copy())
+            for owner in owners
+            for name in ("inputs", "outputs", "nodes" if isinstance(owner, Graph) else "params")
+        ]
+
+        def restore() -> None:
+            for owner, name, content in saved:
+                setattr(owner, name, content.copy())
+
+        return restore
+
     def feeders(self, is_sink: Callable[[Node], bool], ends: Iterable[Value] = ()) -> set[Value]:
         """The values that `ends`, or the operands of a sink, are computed from; in bodies too."""
         found = set(ends)
@@ -195,6 +215,24 @@ def scan_parts(node: Node, items: Sequence[Any]) -> tuple[list[Any], list[Any], 
     """Splits what stands for a scan's inputs into its constants, carries and sequences."""
     first, count = versions.scan_counts(node.params)
     return list(items[:first]), list(items[first : first + count]), list(items[first + count :])
+
+
+def add_operand(node: Node, like: int, outer: Value, inner: Sequence[Value]) -> None:
+    """Gives a `scan` or a `cond` an operand of the same kind as that at position `like`.
+
+    It goes behind the others of its kind, and `inner` stands for it in each body. For a carry, the
+    caller must add an output too. The node's jaxpr no longer fits, so it cannot be bound.
+    """
+    ends = [len(node.inputs)]
+    if node.name == "scan":
+        constants, carries = versions.scan_counts(node.params)
+        ends = [constants, constants + carries, *ends]
+        node.params["num_consts"] = constants + (like < ends[0])
+        node.params["num_carry"] = carries + (ends[0] <= like < ends[1])
+    end = next(end for end in ends if like < end)
+    for body, value in zip(node.bodies, inner, strict=True):
+        body.inputs.insert(end - len(node.inputs) + len(body.inputs), value)
+    node.inputs.insert(end, outer)
 
 
 def is_stacked(node: Node, index: int) -> bool:

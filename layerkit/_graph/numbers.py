@@ -32,7 +32,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "integer_pow": lambda x, y: x ** float(y),
 }
 _OF_ENTRIES = {*ELEMENTWISE, "broadcast_in_dim"}
-_OF_ARRAYS = {*_OF_ENTRIES, "iota", "reshape", "transpose", "reduce_sum", "and"}
+_OF_ARRAYS = {*_OF_ENTRIES, "iota", "reshape", "transpose", "reduce_sum", "and", "sin"}
 
 
 def literal(value: Value) -> float | None:
@@ -88,6 +88,8 @@ def _compute(node: Node, operands: list[np.ndarray], whole: bool) -> np.ndarray 
         return None if operands[0].shape else operands[0]
     if name == "and":
         return operands[0] * operands[1] if output.has_type(jnp.bool_) else None
+    if name == "sin":
+        return np.sin(operands[0])
     if name == "reduce_sum":
         return operands[0].sum(tuple(params["axes"]))
     if name == "transpose":

@@ -102,6 +102,8 @@ class Walker:
             return inputs
         elif name in ("fma", "fmuladd") and self.keeps == "values":
             return self.append(_multiply_and_add, inputs, equations, nodes)
+        elif name == "broadcast_in_dim" and self.keeps == "values" and _permutes(params):
+            return self.append(_in_two_steps(params), inputs, equations, nodes)
 
         for variable in equation.outvars:
             node.add_output(variable.aval)
@@ -119,6 +121,19 @@ def body_parameters(node: Node) -> tuple[str, ...]:
 
 def _multiply_and_add(a: jax.Array, b: jax.Array, c: jax.Array) -> jax.Array:
     return jax.lax.add(jax.lax.mul(a, b), c)
+
+
+def _permutes(broadcast: dict[str, Any]) -> bool:
+    return list(broadcast["broadcast_dimensions"]) != sorted(broadcast["broadcast_dimensions"])
+
+
+def _in_two_steps(broadcast: dict[str, Any]) -> Callable[[jax.Array], jax.Array]:
+    """A transpose and a plain broadcast. JAX cannot differentiate a broadcast that does both."""
+    places = broadcast["broadcast_dimensions"]
+    order = sorted(range(len(places)), key=places.__getitem__)
+    return lambda x: jax.lax.broadcast_in_dim(
+        x.transpose(order), broadcast["shape"], sorted(places)
+    )
 
 
 def _is_accelerated(cond: Any) -> bool:

@@ -19,12 +19,16 @@ class Composite:
       dense: the rule for dense layers.
       first: the rule for each weighted layer that no other weighted layer feeds.
       last: the rule for each weighted layer that feeds no other. It goes before `first`.
+      after_attention: the rule for each weighted layer that reads the output of attention, as a
+        transformer's output projection does. It goes after `last`, and before `first`.
       by_name: rules for the layers whose names match glob patterns. It goes before the others,
         and the first pattern that matches wins.
       attention: `"attn_lrp"` (Achtibat et al. 2024) passes relevance through the attention
         weights too; `"cp_lrp"` (Ali et al. 2022) takes them as constants.
-      norm_shift: `"absorb"` leaves a norm's shift its share, as a bias has. `"pass"` hands that
-        share on to the norm's input, where it can grow from layer to layer without bound.
+      deviation: how a norm over positions, such as an instance or a group norm, treats its
+        standard deviation. `"constant"` gives it no relevance, and `"gradient"` passes relevance
+        through it. `"measured"` makes both maps, and keeps for each sample the one that does
+        better in a deletion test.
       stabilizer: the `ε` of sums, means and attention.
 
     Examples:
@@ -37,15 +41,16 @@ class Composite:
     dense: Rule
     first: Rule | None = None
     last: Rule | None = None
+    after_attention: Rule | None = None
     by_name: Mapping[str, Rule] | None = dataclasses.field(default=None, hash=False)
     attention: Literal["attn_lrp", "cp_lrp"] = "attn_lrp"
-    norm_shift: Literal["pass", "absorb"] = "absorb"
+    deviation: Literal["measured", "constant", "gradient"] = "measured"
     stabilizer: float = 1e-6
 
     def __post_init__(self) -> None:
         check_rule("Composite", "conv", self.conv)
         check_rule("Composite", "dense", self.dense)
-        for name in ("first", "last"):
+        for name in ("first", "last", "after_attention"):
             if getattr(self, name) is not None:
                 check_rule("Composite", name, getattr(self, name))
         if self.by_name is not None:
@@ -63,9 +68,10 @@ class Composite:
             raise ValueError(
                 f"Composite: unknown attention {self.attention!r}. Pass 'attn_lrp' or 'cp_lrp'."
             )
-        if self.norm_shift not in ("pass", "absorb"):
+        if self.deviation not in ("measured", "constant", "gradient"):
             raise ValueError(
-                f"Composite: unknown norm_shift {self.norm_shift!r}. Pass 'pass' or 'absorb'."
+                f"Composite: unknown deviation {self.deviation!r}. Pass 'measured', 'constant' or "
+                "'gradient'."
             )
         arguments.real("Composite", "stabilizer", self.stabilizer, minimum=0, maximum=1e30)
 
@@ -97,19 +103,18 @@ def as_composite(op: str, rules: Composite | Rule | None) -> Composite | None:
     return Composite(conv=rules, dense=rules)
 
 
-def default_composite(*, has_attention: bool = False, has_norms: bool = False) -> Composite:
-    """`epsilon_plus()`, with `Gamma` where its own rules give noisy or wrong maps.
+def default_composite() -> Composite:
+    """What `rules=None` stands for, in every model.
 
-    `Epsilon` leaves a transformer's maps noisy, though its last layer needs it for the signs.
-    A norm's mean sends relevance to negative units too, and `ZPlus` would hand that to their
-    positive contributions, however small.
+    `Epsilon` alone leaves a deep network's map noisy, and `ZPlus` serves negative units and signed
+    inputs badly. The last layer has `Epsilon`, so that evidence against the class keeps its weight.
+    So has the layer after attention, where `Gamma` would give every class nearly the same map.
     """
-    options = {"dense": Gamma(0.25), "last": Epsilon()} if has_attention else {}
-    return epsilon_plus(**options, conv=Gamma(0.25) if has_norms else ZPlus())
+    return Composite(conv=Gamma(0.25), dense=Gamma(0.25), last=Epsilon(), after_attention=Epsilon())
 
 
 def epsilon_plus(**options: Any) -> Composite:
-    """`ZPlus` for convolutions and `Epsilon` for dense layers: the default for plain networks.
+    """`ZPlus` for convolutions and `Epsilon` for dense layers.
 
     `options` replace any of `Composite`'s, here as in the other presets.
 

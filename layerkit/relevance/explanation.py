@@ -10,7 +10,7 @@ import numpy as np
 from layerkit._core.tables import table
 
 # A sound explanation's absolute sum grows too, where large contributions cancel: 40 times in a
-# pretrained ResNet-18 under `Epsilon`. DistilBERT under `norm_shift="pass"` reaches a million.
+# pretrained ResNet-18 under `Epsilon`.
 _MOST_GROWTH = 1000
 # The kind of a line that stands for no layer, but for what `through` or `stop_at` leaves out.
 DROPPED = "dropped"
@@ -68,6 +68,8 @@ class Explanation:
       start: the relevance that the propagation began with, shaped like `output`.
       layers: a `LayerRelevance` for each layer, from input to output.
       no_target: if `target` was given, true for each sample whose target is out of range.
+      through_deviation: if the treatment of the norms' deviations was measured, true for each
+        sample in which they got relevance, and false where they counted as constants.
     """
 
     relevance: Any
@@ -75,6 +77,7 @@ class Explanation:
     start: jax.Array
     layers: tuple[LayerRelevance, ...]
     no_target: jax.Array | None = None
+    through_deviation: jax.Array | None = None
 
     def __str__(self) -> str:
         absorbed = _shown(_sum([layer.absorbed for layer in self.layers]))
@@ -83,16 +86,30 @@ class Explanation:
         text = _table([first, *_rows(self.layers), last])
         if _sum(self) is None:
             return text
-        return "\n".join([text, *_missing_targets(self.no_target), *_blow_up(self)])
+        notes = *_treatments(self.through_deviation), *_missing_targets(self.no_target)
+        return "\n".join([text, *notes, *_blow_up(self)])
+
+
+def _treatments(through: jax.Array | None) -> list[str]:
+    if through is None:
+        return []
+    groups = {"gradient": np.asarray(through), "constant": ~np.asarray(through)}
+    listed = [f"{name}{_for_samples(group)}" for name, group in groups.items() if group.any()]
+    return [f"The norms' deviation, as measured: {'; '.join(listed)}."] if listed else []
 
 
 def _missing_targets(no_target: jax.Array | None) -> list[str]:
     if no_target is None or not np.any(no_target):
         return []
-    samples = [str(at[0] if len(at) == 1 else tuple(at)) for at in np.argwhere(no_target).tolist()]
+    return [
+        f"No target{_for_samples(no_target)}: it is out of range, so the relevance there is zero."
+    ]
+
+
+def _for_samples(marked: jax.Array | np.ndarray) -> str:
+    samples = [str(at[0] if len(at) == 1 else tuple(at)) for at in np.argwhere(marked).tolist()]
     listed = ", ".join(samples[:10]) + (f" and {len(samples) - 10} more" * (len(samples) > 10))
-    whom = f" for sample{'s' * (len(samples) > 1)} {listed}" if np.ndim(no_target) else ""
-    return [f"No target{whom}: it is out of range, so the relevance there is zero."]
+    return f" for sample{'s' * (len(samples) > 1)} {listed}" if np.ndim(marked) else ""
 
 
 def _blow_up(explanation: Explanation) -> list[str]:
@@ -119,7 +136,7 @@ def _blow_up(explanation: Explanation) -> list[str]:
     growths = [(passed / max(received, floor), layer) for received, passed, layer in sizes]
     factor, layer = max(growths, key=lambda pair: pair[0])
     if any(each.kind == "shift" and each.rule == "pass" for each in explanation.layers):
-        remedy = 'Let the shifts absorb their share: norm_shift="absorb", and bias="absorb".'
+        remedy = 'Let the shifts absorb their share: give the rules bias="absorb".'
     elif layer.kind in ("conv", "dense"):
         remedy = f"Give it a larger ε, as with by_name={{{layer.name!r}: Epsilon(0.01)}}."
     else:

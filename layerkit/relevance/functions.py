@@ -12,7 +12,16 @@ from layerkit._graph.graph import Graph
 from layerkit.relevance import concepts
 from layerkit.relevance import start as starts
 from layerkit.relevance.composites import Composite, as_composite, default_composite
-from layerkit.relevance.engine import assignment, channels, forward, grouping, meshes, propagation
+from layerkit.relevance.engine import (
+    assignment,
+    channels,
+    competition,
+    deletion,
+    forward,
+    grouping,
+    meshes,
+    propagation,
+)
 from layerkit.relevance.engine.model import trace
 from layerkit.relevance.engine.routes import find_route
 from layerkit.relevance.explanation import Account, Explanation
@@ -28,7 +37,7 @@ def explain(
     output_relevance: starts.OutputRelevance | None = None,
     rules: Composite | Rule | None = None,
     class_axis: int | None = None,
-    centered: bool = False,
+    centered: bool | None = None,
     start_at: str | None = None,
     stop_at: str | None = None,
     through: Mapping[str, Any] | None = None,
@@ -49,13 +58,12 @@ def explain(
         output. A traced one that is out of range explains nothing: `start` is zero.
       output_relevance: in place of `target`, the starting relevance itself: an array, or a function
         of the logits.
-      rules: a `Composite`, or one rule for every weighted layer. By default `epsilon_plus()`,
-        with `dense=Gamma(0.25), last=Epsilon()` for a model with attention, and with
-        `conv=Gamma(0.25)` for a convolutional one with instance, group or layer norms.
+      rules: a `Composite`, or one rule for every weighted layer. By default
+        `Gamma(0.25)`, with `Epsilon()` for the last layer and for each that follows attention.
       class_axis: the axis that `target` indexes. By default the last, unless the output comes from
         a convolution whose channels lie on another.
-      centered: start from the target's logit less the mean logit. A language model needs that: its
-        logits share a large offset, which says nothing about any word.
+      centered: start from the target's logit less the mean logit. By default that is done where
+        the outputs are known to compete: after a softmax, and over a vocabulary.
       start_at: the name of a layer, as in `Explanation.layers`. Its output, before its activation,
         stands in for the model's, and `target` indexes its channels.
       stop_at: the name of a layer. The result's `relevance` is that at its output.
@@ -119,6 +127,8 @@ def explain(
             axis = channels.channel_axis(graph, begin) if first else channels.class_axis(graph)
         if output_relevance is None:
             starts.check_unambiguous("explain", begin.shape, x)
+            if centered is None:
+                centered = not first and competition.outputs_compete(graph, axis)
         masks = {
             key: concepts.channel_mask(
                 key, through[key], end.result.shape, channels.channel_axis(graph, end.result)
@@ -133,20 +143,34 @@ def explain(
             chosen = starts.target_mask("explain", target, output, logits, axis)
             return starts.target_start(chosen, logits, axis, centered)
 
+        needed = Graph(graph.inputs, graph.nodes, [begin, logits])
+        needed.prune()
+        test = deletion.plan_test(needed, plan, route)
+        if composite.deviation == "measured":
+            settings = settings._replace(through_deviation=False)
+
         def run(arrays: Any, choose_start: meshes.Start) -> tuple[Any, ...]:
             inputs, masks = arrays
-            needed = Graph(graph.inputs, graph.nodes, [begin, logits])
-            needed.prune()
+
+            def start_of(values: forward.Values) -> jax.Array:
+                return choose_start(jnp.asarray(values[begin]), values.widened(logits))
+
             values = forward.Values(needed, inputs, settings)
-            output = jnp.asarray(values[begin])
-            start = choose_start(output, values.widened(logits))
-            relevance, lines = propagation.follow_route(route, values, start, masks)
-            return relevance, output, start, Account(lines)
+            start, chosen = start_of(values), None
+            if test is None:
+                relevance, lines = propagation.follow_route(route, values, start, masks)
+            else:
+                # The user's function is called once, and outside the test's loop.
+                again = (lambda _: start) if callable(output_relevance) else start_of
+                relevance, lines, chosen = deletion.follow_route(
+                    test, route, inputs, settings, start, again, masks
+                )
+            return relevance, jnp.asarray(values[begin]), start, (Account(lines), chosen)
 
         ends = [last.result] if last else graph.inputs
-        parts, output, start, layers = meshes.run_on_mesh(
+        parts, output, start, (layers, chosen) = meshes.run_on_mesh(
             run, graph, (leaves, masks), choose_start, begin, ends
         )
         no_target = None if target is None else starts.lacks_target(target, begin.shape, axis)
     relevance = parts[0] if last else jax.tree.unflatten(structure, parts)
-    return Explanation(relevance, output, start, layers, no_target)
+    return Explanation(relevance, output, start, layers, no_target, chosen)

@@ -21,7 +21,6 @@ from jax.typing import ArrayLike
 
 from layerkit._core import arguments
 from layerkit.relevance import shares
-from layerkit.relevance.scheduling import after
 from layerkit.relevance.shares import Contributions, LayerMap, Linear, negative, positive
 
 Array = jax.Array
@@ -143,6 +142,7 @@ class Gamma:
     """LRP-γ (Montavon et al. 2019), for either sign of the output `z` (Andéol et al. 2021).
 
     Where `z > 0` it is `share(c + γc⁺, b + γb⁺)`, and where `z < 0`, `share(c + γc⁻, b + γb⁻)`.
+    Both are `(1 + γ/2)·c + sign(z)·(γ/2)·|c|`, which takes two products each way.
 
     Attributes:
       gamma: how much to favour contributions with the unit's own sign. 0 gives `Epsilon`.
@@ -167,20 +167,15 @@ class Gamma:
         self, linear: Linear, x: Array, kernel: Array, bias: Array | None, relevance: Array
     ) -> Array:
         layer = _layer(self, linear, x, kernel, bias, relevance, self.bias)
-        gamma = jnp.asarray(self.gamma, layer.x.dtype)
-
-        def up(weights: Array) -> Array:
-            return weights + gamma * positive(weights)
-
-        def down(weights: Array) -> Array:
-            return weights + gamma * negative(weights)
-
-        z = layer.output(shares.contributions(linear, [(layer.x, layer.kernel)]))
-        above = layer.where(z > 0).share(layer.part(up, down), up(layer.bias), self.stabilizer)
-        # One half at a time holds fewer arrays as large as the output.
-        layer = layer._replace(kernel=after(above, layer.kernel))
-        below = layer.where(z < 0).share(layer.part(down, up), down(layer.bias), self.stabilizer)
-        return above + below
+        half = jnp.asarray(self.gamma, layer.x.dtype) / 2
+        plain = shares.contributions(linear, [(layer.x, layer.kernel)])
+        sizes = shares.magnitudes(linear, layer.x, layer.kernel)
+        z = layer.output(plain)
+        # A fast convolution may round a sum of magnitudes to below zero.
+        total = (1 + half) * jnp.abs(z) + half * (positive(sizes.total) + jnp.abs(layer.bias))
+        ratio = shares.stabilized_ratio(layer.where(z != 0).relevance, total, self.stabilizer)
+        signed = layer.hand_out(plain, layer.bias, jnp.where(z < 0, -ratio, ratio))
+        return (1 + half) * signed + half * layer.hand_out(sizes, jnp.abs(layer.bias), ratio)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -281,6 +276,8 @@ def tolerates_inexact_zeros(rule: Rule) -> bool:
     """
     if type(rule) is Epsilon:
         return rule.bias == "absorb" and _is_at_least(rule.epsilon, Epsilon.epsilon)
+    if type(rule) is Gamma:
+        return rule.bias == "absorb" and _is_at_least(rule.stabilizer, Gamma.stabilizer)
     if type(rule) is ZPlus:
         plain = rule.bias == "absorb" and not rule.spread_dead
         return plain and _is_at_least(rule.stabilizer, ZPlus.stabilizer)

@@ -26,6 +26,14 @@ def after(earlier: jax.Array, array: jax.Array) -> jax.Array:
     return _after_p.bind(array, earlier) if is_large else array
 
 
+def in_each_step(step: jax.Array, array: jax.Array) -> jax.Array:
+    """`array` itself. What a loop computes from it stays in the loop, whose counter is `step`.
+
+    XLA would compute that once before the loop, and store all of it, even what is cheap to repeat.
+    """
+    return _after_p.bind(array, step)
+
+
 def _depend(array: jax.Array, earlier: jax.Array) -> jax.Array:
     entry = lax.slice(earlier, (0,) * earlier.ndim, (1,) * earlier.ndim).reshape(())
     bits = lax.bitcast_convert_type(entry.astype(jnp.float32), jnp.uint32)

@@ -94,6 +94,12 @@ def by_input_sign(
     return contributions(linear, [(positive(x), for_positive), (negative(x), for_negative)])
 
 
+def magnitudes(linear: Linear, x: Array, kernel: Array) -> Contributions:
+    """The contributions' absolute values."""
+    is_nonnegative = isinstance(linear, LayerMap) and linear.nonnegative_input
+    return contributions(linear, [(x if is_nonnegative else jnp.abs(x), jnp.abs(kernel))])
+
+
 def spread_evenly(linear: Linear, x: Array, kernel: Array, relevance: Array) -> Array:
     """Gives each of a unit's inputs the same part of its relevance, and the padding none."""
     counts = contributions(linear, [(jnp.ones_like(x), jnp.ones_like(kernel))])

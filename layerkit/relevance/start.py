@@ -89,6 +89,17 @@ def given_start(output_relevance: OutputRelevance, logits: Array, dtype: DTypeLi
         ) from error
 
 
+def weights_of(start: Array, logits: Array) -> Array:
+    """The weights that make `start` of the logits, and so say what is explained for any input."""
+    counts = (start != 0) & (logits != 0)
+    return jnp.where(counts, start, 0) / jnp.where(counts, logits, 1)
+
+
+def weigh(weights: Array, logits: Array) -> Array:
+    """Their product, which is zero where a weight is, even for a masked logit of −∞."""
+    return weights * jnp.where(weights == 0, 0, logits.astype(weights.dtype))
+
+
 def _check_target(op: str, target: Any, shape: tuple[int, ...], axis: int) -> Array:
     index = arguments.as_array(op, "target", target)
     if not jnp.issubdtype(index.dtype, jnp.integer):

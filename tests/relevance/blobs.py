@@ -1,23 +1,9 @@
-"""Noisy scans with a planted blob, and small networks that learn to find it."""
+"""Small networks for the scans of `benchmarks.blobs`, one for each place and kind of norm."""
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-import optax
 from flax import nnx
 
 import layerkit
-
-SIZE, RADIUS, CONTRAST, WIDTH = 12, 2.5, 1.5, 8
-STEPS, BATCH = 150, 8
-
-
-def draw_scans(rng, has_blob):
-    """Noise of deviation 1, with a brighter ball that fills 4% of the scan, and the ball's mask."""
-    centres = rng.uniform(RADIUS, SIZE - 1 - RADIUS, (len(has_blob), 1, 1, 1, 3))
-    distances = np.linalg.norm(np.moveaxis(np.indices((SIZE,) * 3), 0, -1) - centres, axis=-1)
-    blobs = (distances <= RADIUS) & np.reshape(has_blob, (-1, 1, 1, 1))
-    return np.float32(rng.normal(size=blobs.shape) + CONTRAST * blobs)[..., None], blobs
+from benchmarks.blobs import WIDTH, Concatenated
 
 
 def conv(inputs, outputs, rngs, stride=1):
@@ -34,11 +20,6 @@ def classifier(*layers, width, rngs):
 
 def preactivated(inputs, outputs, rngs):
     return nnx.Sequential(batch_norm(inputs, rngs), nnx.relu, conv(inputs, outputs, rngs))
-
-
-class Concatenated(nnx.Sequential):
-    def __call__(self, x):
-        return jnp.concatenate([x, super().__call__(x)], -1)
 
 
 class Residual(nnx.Sequential):
@@ -90,44 +71,3 @@ CLASSIFIERS = [
     *(densenet, preactivation_resnet, batch_norm_after_relu),
     *(instance_norm, instance_norm_with_pools, group_norm),
 ]
-
-
-def unet(rngs):
-    def block(inputs, outputs, stride=1):
-        norm = layerkit.InstanceNorm(outputs, rngs=rngs)
-        return nnx.Sequential(conv(inputs, outputs, rngs, stride), norm, nnx.leaky_relu)
-
-    up = layerkit.ConvTranspose3D(2 * WIDTH, WIDTH, 2, strides=2, rngs=rngs)
-    return nnx.Sequential(
-        block(1, WIDTH),
-        Concatenated(block(WIDTH, 2 * WIDTH, stride=2), up),
-        block(2 * WIDTH, WIDTH),
-        layerkit.Conv3D(WIDTH, 2, 1, rngs=rngs),
-    )
-
-
-def train(build, seed=0):
-    """A classifier learns whether a scan has a blob, and the U-Net which voxels are in it."""
-    model, rng = build(nnx.Rngs(seed)), np.random.default_rng(seed)
-    graph, weights, statistics = nnx.split(model, nnx.Param, ...)
-    adam = optax.adam(optax.cosine_decay_schedule(1e-2, STEPS))
-
-    def loss_of(weights, statistics, x, labels):
-        model = nnx.merge(graph, weights, statistics, copy=True)
-        loss = optax.softmax_cross_entropy_with_integer_labels(model(x), labels).mean()
-        return loss, nnx.state(model, nnx.Not(nnx.Param))
-
-    @jax.jit
-    def step(weights, statistics, moments, x, labels):
-        gradients, statistics = jax.grad(loss_of, has_aux=True)(weights, statistics, x, labels)
-        updates, moments = adam.update(gradients, moments)
-        return optax.apply_updates(weights, updates), statistics, moments
-
-    state = weights, statistics, adam.init(weights)
-    has_blob = np.arange(BATCH) % 2 == 1
-    for _ in range(STEPS):
-        x, blobs = draw_scans(rng, has_blob)
-        state = step(*state, x, np.int32(blobs if build is unet else has_blob))
-    nnx.update(model, *state[:2])
-    model.eval()
-    return model

@@ -25,6 +25,21 @@ def epsilon_rule(x, kernel, bias, relevance, epsilon=1e-6):
     return np.reshape([share(row[:, None] * kernel, bias, r, epsilon) for row, r in rows], x.shape)
 
 
+def gamma_rule(x, kernel, bias, relevance, gamma=0.25):
+    """For each row of a matrix. It favours the contributions that have their unit's sign."""
+
+    def favoured(parts, sign):
+        return parts + gamma * np.where(np.sign(parts) == sign, parts, 0)
+
+    rows = zip(x, np.sign(x @ kernel + bias), relevance, strict=True)
+    return np.array(
+        [
+            share(favoured(row[:, None] * kernel, s), favoured(bias, s), r * (s != 0))
+            for row, s, r in rows
+        ]
+    )
+
+
 def z_plus_rule(x, kernel, bias, relevance):
     """For each row of a matrix."""
     rows = zip(x, relevance, strict=True)

@@ -34,7 +34,7 @@ def test_the_account_prints_as_a_table():
 @pytest.mark.parametrize(
     ("model", "rules", "message"),
     [
-        (lambda x: jax.nn.relu(x @ ONES) + 1, epsilon_plus(norm_shift="pass"), "dense_0.*absorb"),
+        (lambda x: jax.nn.relu(x @ ONES) + 1, Epsilon(bias="ignore"), "dense_0.*absorb"),
         (lambda x: jnp.cos(x @ ONES), None, "dense_0.*by_name={'dense_0': Epsilon"),
         (lambda x: jnp.cos(x.sum(1, keepdims=True)), None, "sum_0.*stabilizer="),
     ],
@@ -77,26 +77,23 @@ def transformer(x):
 
 
 @pytest.mark.parametrize(
-    ("tail", "rule"),
-    [(jnp.tanh, "ZPlus"), (lambda y: jax.nn.standardize(y, 1), "Gamma"), (transformer, "ZPlus")],
+    ("tail", "rules"),
+    [
+        (lambda y: y @ W, []),
+        (lambda y: jax.nn.standardize(y, 1) @ W, []),
+        (lambda y: (transformer(y) + y) @ W @ W, ["Gamma"] * 4 + ["Epsilon", "Gamma"]),
+    ],
 )
-def test_a_norm_changes_the_default_for_convolutions(tail, rule):
+def test_the_default_is_gamma_but_for_the_last_layer_and_that_after_attention(tail, rules):
     def model(x):
-        return tail(jax.lax.conv(x, np.ones((3, 3, 1), np.float32), (1,), "SAME"))
+        return tail(jax.lax.conv(x, np.ones((3, 3, 1), np.float32), (1,), "SAME") @ W)
 
-    assert jax.eval_shape(lambda x: explain(model, x), X).layers[0].rule == rule
-
-
-def test_attention_changes_the_default():
-    def rules(model):
-        layers = jax.eval_shape(lambda x: explain(model, x), X).layers
-        return [layer.rule for layer in layers if layer.kind == "dense"]
-
-    assert rules(transformer) == ["Gamma"] * 4 + ["Epsilon"]
-    assert rules(lambda x: jnp.tanh(x @ W) @ W) == ["Epsilon"] * 2
+    layers = jax.eval_shape(lambda x: explain(model, x), X).layers
+    found = [layer.rule for layer in layers if layer.kind in ("conv", "dense")]
+    assert found == ["Gamma", "Gamma", *rules, "Epsilon"]
 
 
-@pytest.mark.parametrize("options", [{"attention": "cp_lrp"}, {"norm_shift": "pass"}])
+@pytest.mark.parametrize("options", [{"attention": "cp_lrp"}, {"deviation": "constant"}])
 def test_names_do_not_depend_on_the_composite(options):
     def names(**options):
         rules = epsilon_plus(by_name={"dense_4": ZPlus()}, **options)

@@ -12,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from layerkit.relevance import Epsilon, ZPlus, epsilon_plus, explain, scheduling
-from tests.relevance.oracles import epsilon_rule, explained, sum_rule
+from tests.relevance.oracles import epsilon_rule, explained, gamma_rule, sum_rule
 from tests.support import assert_close, normal
 
 X, A, B, C = normal((2, 3), (3, 4), (4, 4), (4, 2))
@@ -29,7 +29,7 @@ def residual(x):
 
 
 def from_z(relevance):
-    return epsilon_rule(X, A, 0, epsilon_rule(H, B, 0, relevance))
+    return gamma_rule(X, A, 0, gamma_rule(H, B, 0, relevance))
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_start_at_stands_in_for_the_output_before_the_activation():
     result = explained(residual, X, target=np.array([3, 0]), start_at="dense_0")
     start = X @ A * np.eye(4)[[3, 0]]
     assert_close((result.output, result.start), (X @ A, start))
-    assert_close(result.relevance, epsilon_rule(X, A, 0, start), 1e-4)
+    assert_close(result.relevance, gamma_rule(X, A, 0, start), 1e-4)
     assert [layer.name for layer in result.layers] == ["dense_0"]
 
 
@@ -92,7 +92,7 @@ def test_what_lies_off_the_way_needs_no_rule():
         return (h @ B + jnp.cumprod(h, 1)) @ C
 
     def run(**options):
-        return explain(model, X, target=1, **options).relevance
+        return explain(model, X, target=1, rules=Epsilon(), **options).relevance
 
     h = np.cumprod(X, 1) @ A
     passing = run(through={"dense_1": slice(None)}, stop_at="dense_0")

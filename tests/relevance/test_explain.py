@@ -31,7 +31,7 @@ def mlp(x):
 
 
 def expected_from(start):
-    return oracles.epsilon_rule(X, W1, B1, oracles.epsilon_rule(HIDDEN, W2, 0, start))
+    return oracles.gamma_rule(X, W1, B1, oracles.epsilon_rule(HIDDEN, W2, 0, start))
 
 
 class Network(nnx.Module):

@@ -1,5 +1,7 @@
 """The treatment of each operation that has no kernel, and what folds into those that do."""
 
+import cProfile
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +11,7 @@ from jax import lax
 
 import layerkit
 from layerkit.conv3d import max_pool3d, max_unpool3d
-from layerkit.relevance import ZPlus
+from layerkit.relevance import Epsilon, Gamma, ZPlus, explain
 from tests.relevance import oracles
 from tests.relevance.oracles import explained, kinds, stabilize
 from tests.support import assert_close, normal
@@ -80,11 +82,12 @@ def test_a_negative_scale_is_folded_before_the_rule_takes_signs(model):
 
 @pytest.mark.parametrize(
     "scale",
-    [lambda z: z * START, lambda z: (z.reshape(12) * START.reshape(12)).reshape(3, 4)],
+    [lambda z: z * START[None], lambda z: (z.reshape(12) * START.reshape(12)).reshape(1, 3, 4)],
 )
 def test_a_scale_that_varies_by_position_passes_through(scale):
-    result = relevance_of(lambda x: scale(x @ KERNEL + BIAS), rules=ZPlus())
-    assert_close(result, oracles.z_plus_rule(X, KERNEL, BIAS[0], START), 1e-9)
+    model, start = lambda x: scale(x @ KERNEL + BIAS[None]), START[None]
+    result = relevance_of(model, X[None], start, rules=ZPlus())
+    assert_close(result[0], oracles.z_plus_rule(X, KERNEL, BIAS[0], START), 1e-9)
 
 
 def test_folding_stops_at_a_value_with_two_consumers():
@@ -277,7 +280,11 @@ def test_a_norm_is_a_centring_with_a_constant_deviation(make, groups, axes):
     x, start = normal((2, 3, 4), (2, 3, 4), dtype=float)
     noise = nnx.initializers.normal(1.0)
     norm = make(scale_init=noise, bias_init=noise, rngs=nnx.Rngs(0))
-    result = relevance_of(norm, x, start, rules=layerkit.relevance.epsilon_plus(norm_shift="pass"))
+    result = relevance_of(
+        norm, x, start, rules=layerkit.relevance.epsilon_plus(deviation="constant")
+    )
+    if hasattr(norm, "bias"):
+        start = start * (norm(x) - norm.bias[None, None]) / stabilize(norm(x))
     x, start = x.reshape(groups), start.reshape(groups)
     ratio = start / stabilize(x - x.mean(axes, keepdims=True))
     assert_close(result.reshape(groups), x * (ratio - ratio.mean(axes, keepdims=True)), 1e-9)
@@ -303,7 +310,7 @@ def test_a_norms_shift_absorbs_its_share(kind):
     x, start = normal((2, 3, 4), (2, 3, 4), dtype=float)
     noise, axis = nnx.initializers.normal(1.0), 2 if kind is nnx.LayerNorm else 1
     norm = kind(4, scale_init=noise, bias_init=noise, epsilon=0, rngs=nnx.Rngs(0))
-    rules = layerkit.relevance.epsilon_plus(stabilizer=0)
+    rules = layerkit.relevance.epsilon_plus(deviation="constant", stabilizer=0)
     result = explained(norm, x, output_relevance=lambda y: y * start, rules=rules)
     gradient = start * np.asarray(norm.scale[...]) / x.std(axis, keepdims=True)
     assert_close(result.relevance, x * (gradient - gradient.mean(axis, keepdims=True)), 1e-9)
@@ -391,7 +398,41 @@ def test_a_scan_over_layers_matches_a_loop():
     def scanned(x):
         return lax.scan(lambda x, k: (x + jnp.tanh(x @ k), None), x, kernels, reverse=True)[0]
 
-    result, expected = explained(scanned, X), explained(looped, X)
+    result, expected = (explained(model, X, rules=Gamma()) for model in (scanned, looped))
     assert_close(result.relevance, expected.relevance, 1e-9)
     stacked = np.stack([layer.relevance for layer in expected.layers[::3]])
     assert_close(result.layers[0].relevance, stacked[::-1], 1e-9)
+
+
+@pytest.mark.parametrize("method", ["linear", "cubic", "lanczos3", "lanczos5"])
+@pytest.mark.parametrize("size", [1, 3, 7, 13])
+@pytest.mark.parametrize("antialias", [True, False])
+def test_a_resize_is_no_weighted_layer(method, size, antialias):
+    def model(x):
+        return jax.image.resize(x, (3, size), method, antialias)
+
+    assert kinds(jax.eval_shape(lambda x: explain(model, x), X)) == ["resize"]
+
+
+def test_a_broadcast_that_permutes_axes_is_a_transpose():
+    def model(x):
+        return lax.broadcast_in_dim(x @ KERNEL, (4, 3), (1, 0)) + BIAS.T
+
+    result = relevance_of(model, start=START.T, rules=Epsilon(0))
+    assert_close(result, oracles.epsilon_rule(X, KERNEL, BIAS[0], START, 0), 1e-4)
+
+
+@pytest.mark.parametrize("move", [jnp.transpose, jnp.ravel, lambda x: x[::-1], lambda x: 2 * x])
+def test_the_work_of_tracing_grows_as_the_number_of_equations(move):
+    def calls(length):
+        def model(x):
+            for _ in range(length):
+                x = move(x).reshape(4, 4)
+            return x @ KERNEL
+
+        profile = cProfile.Profile()
+        profile.runcall(jax.eval_shape, lambda x: explain(model, x), KERNEL)
+        return sum(each.callcount for each in profile.getstats() if "layerkit" in str(each.code))
+
+    short, middle, long = map(calls, (40, 60, 80))
+    assert long - middle == pytest.approx(middle - short, rel=0.01)

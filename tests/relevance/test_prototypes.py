@@ -45,7 +45,8 @@ def by_convolutions(x):
     ],
 )
 def test_however_a_distance_is_written(distance):
-    result = explained(lambda x: jax.nn.softmax(-distance(x)), X, target=0, rules=EXACT)
+    options = {"target": 0, "centered": False, "rules": EXACT}
+    result = explained(lambda x: jax.nn.softmax(-distance(x)), X, **options)
     assert kinds(result) == ["similarity"]
     assert_close(result.relevance, MATCHES, 1e-9)
 

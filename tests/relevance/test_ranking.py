@@ -8,12 +8,22 @@ from flax import nnx
 
 from layerkit import relevance
 from layerkit.interop import from_torch
-from layerkit.relevance import Epsilon, Flat, Gamma, ZBox, epsilon_plus, explain, rank_rules
+from layerkit.relevance import (
+    Epsilon,
+    Flat,
+    Gamma,
+    ZBox,
+    epsilon_plus,
+    explain,
+    patches,
+    rank_rules,
+)
 from layerkit.relevance.composites import Composite
-from layerkit.relevance.metrics import candidates, explained, patches
+from layerkit.relevance.metrics import candidates, explained
 from tests.support import assert_close, normal
 
 FRACTIONS = (0.1, 0.3, 0.5, 0.7, 0.9)
+DEFAULT = "epsilon_plus(conv=Gamma(0.25), dense=Gamma(0.25), last=Epsilon())"
 
 
 def by_loop(logit, scores, removable=None):
@@ -62,11 +72,11 @@ def test_a_sum_is_scored_as_by_hand():
     tried = [broken, backwards, Flat(), None]
     ranking = rank_rules(lambda x: x @ np.ones((11, 1)), x, candidates=tried, removable=x < 100)
     best = np.mean([k * (10 - k) for k in (1, 3, 5, 7, 9)])
-    assert list(ranking.candidates) == ["epsilon_plus()", "Flat()", "backwards", "broken"]
+    assert list(ranking.candidates) == [DEFAULT, "Flat()", "backwards", "broken"]
     assert [ranking.scores[name][0] for name in list(ranking.candidates)[:3]] == [best, 0, -best]
-    assert ranking.best == ranking.default == epsilon_plus()
+    assert ranking.best == ranking.default == eval(DEFAULT, vars(relevance))
     lines = [" ".join(line.split()) for line in str(ranking).splitlines()]
-    assert lines[1] == "epsilon_plus() 17.00 ± 0.00 best the default"
+    assert lines[1] == f"{DEFAULT} 17.00 ± 0.00 best the default"
     assert lines[-3:-1] == ["backwards -17.00 ± 0.00 -34.00 ± 0.00", "broken not finite not finite"]
 
 
@@ -161,10 +171,10 @@ def test_a_region_of_a_converted_segmenter_is_scored_as_in_pytorch():
 
 def test_a_hidden_channel_is_scored_as_the_model_cut_off_there():
     first, second = nnx.Linear(6, 3, rngs=nnx.Rngs(0)), nnx.Linear(3, 2, rngs=nnx.Rngs(1))
-    x, options = normal((2, 6)), {"candidates": [None], "target": 2, "references": False}
+    x, options = normal((2, 6)), {"candidates": [Gamma()], "target": 2, "references": False}
     inner = rank_rules(nnx.Sequential(first, nnx.relu, second), x, start_at="layers/0", **options)
     assert_close(inner.scores, rank_rules(first, x, **options).scores)
-    assert list(inner.scores) == ["epsilon_plus()"]
+    assert list(inner.scores) == ["Gamma(0.25)"]
 
 
 def convolve(x, layout):
@@ -208,7 +218,12 @@ def test_the_default_candidates_suit_the_model_and_are_named_as_they_are_written
     convolutional, attending, scanned = found = [default_candidates(model, x) for model in models]
     assert {"Epsilon(0.01)", "epsilon_plus(conv=Gamma(0.25))"} <= set(convolutional)
     assert {each.attention for each in attending.values()} == {"attn_lrp", "cp_lrp"}
-    assert list(scanned) == ["epsilon_plus()", "Epsilon(0.01)"]
+    assert list(scanned) == [
+        "Gamma(0.25)",
+        "Epsilon()",
+        "Epsilon(0.01)",
+        "epsilon_plus(conv=Gamma(0.25), dense=Gamma(0.1))",
+    ]
     for name, composite in (pair for named in found for pair in named.items()):
         rules = eval(name, vars(relevance))
         assert composite in (rules, Composite(conv=rules, dense=rules) if callable(rules) else None)

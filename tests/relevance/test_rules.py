@@ -179,7 +179,7 @@ ONES = np.ones((2, 2))
         (lambda: lrp.Composite(conv=ZPlus, dense=Flat()), TypeError, r"Call it: ZPlus\("),
         (lambda: lrp.epsilon_plus(by_name={"a": 1}), TypeError, r"by_name\['a'\] must be a rule"),
         (lambda: lrp.epsilon_plus(by_name=[Flat()]), TypeError, "by_name must map"),
-        (lambda: lrp.epsilon_plus(norm_shift=0), ValueError, "unknown norm_shift 0"),
+        (lambda: lrp.epsilon_plus(deviation=0), ValueError, "unknown deviation 0"),
         (lambda: lrp.epsilon_plus(attention="cp"), ValueError, "unknown attention 'cp'"),
     ],
 )

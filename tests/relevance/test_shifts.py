@@ -32,17 +32,42 @@ def batch_norm(kind, shift):
 def test_a_shift_after_a_relu_absorbs_its_share(kind, total):
     model, x = nnx.Sequential(total, nnx.relu, batch_norm(kind, [1])), np.array([[1, -0.999]])
     assert_close(explained(model, x).relevance, x, 2e-3)
-    passed = explained(model, x, rules=epsilon_plus(norm_shift="pass"))
-    assert_close(passed.relevance, 1001 * x, 2e-3)
 
 
 @pytest.mark.parametrize("kind", [nnx.BatchNorm, layerkit.BatchNorm])
-def test_a_shift_before_a_convolution_folds_into_it(kind):
+@pytest.mark.parametrize("library", [np, jnp])
+def test_a_shift_before_a_convolution_folds_into_it(kind, library):
     conv = layerkit.Conv3D(2, 1, 1, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
-    model = nnx.Sequential(lambda x: x @ np.eye(2), nnx.relu, batch_norm(kind, [-3, 5]), conv)
-    result = explained(model, np.array([2.0, -1.0]).reshape(1, 1, 1, 1, 2))
+    model = nnx.Sequential(lambda x: x @ library.eye(2), nnx.relu, batch_norm(kind, [-3, 5]), conv)
+    result = explained(model, np.array([2.0, 0.0]).reshape(1, 1, 1, 1, 2), rules=epsilon_plus())
     assert kinds(result) == ["dense", "activation", "conv"]
     assert_close(result.relevance.ravel(), np.array([2, 0]), 1e-5)
+
+
+def triangles(library):
+    """Two bands of unit sum, as in a mel filter bank. The second is the wider."""
+    bins, bands = library.arange(8.0)[:, None], library.arange(1.0, 3.0)[None]
+    weights = library.maximum(1 - abs(bins - bands / 2) / bands, 0)
+    return weights / weights.sum(0, keepdims=True)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x, library: x @ library.cos(library.outer(library.arange(8.0), library.arange(3.0))),
+        lambda x, library: x @ library.tri(8),
+        lambda x, library: x @ triangles(library),
+        lambda x, library: lax.conv(x[:, None], library.arange(3.0)[None, None] - 1, (1,), "SAME"),
+    ],
+)
+def test_a_kernel_made_from_arange_is_as_one_written_out(layer):
+    x = normal((3, 8), dtype=float)
+    result, expected = (
+        explained(lambda x, each=each: nnx.relu(layer(x, each)) - 3, x, rules=ZPlus())
+        for each in (jnp, np)
+    )
+    assert kinds(result) == kinds(expected)
+    assert_close(result.relevance, expected.relevance, 1e-9)
 
 
 @pytest.mark.parametrize("rule", [ZPlus(), Gamma(), WSquare(), Epsilon(bias="spread")], ids=repr)
@@ -150,10 +175,37 @@ def test_a_shift_is_no_part_of_the_activation_after_it(activation, below):
     assert_close(shift.absorbed, expected.sum(), 1e-4)
 
 
-def test_a_scale_for_each_sample_is_not_folded():
-    result = explained(lambda x: (nnx.relu(x @ W1) * X + SHIFT) @ W2, X, rules=Epsilon(0))
+def test_a_scale_for_each_position_is_not_folded():
+    def model(x):
+        return (nnx.relu(x @ W1) * X[None] + SHIFT[None]) @ W2
+
+    result = explained(model, X[None], rules=Epsilon(0))
     assert kinds(result) == ["dense", "activation", "shift", "dense"]
-    assert_close(result.layers[1].relevance, HIDDEN * X * W2.sum(1), 1e-4)
+    assert_close(result.layers[1].relevance[0], HIDDEN * X * W2.sum(1), 1e-4)
+
+
+FILTERS = normal((4, 4, 3), dtype=float)
+
+
+@pytest.mark.parametrize("rule", [None, ZPlus(), Epsilon(0.1), WSquare()], ids=repr)
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda h: h @ W1,
+        jax.vmap(lambda h: (W1 @ h.T).T),
+        lambda h: channels_last(h, FILTERS, "SAME"),
+    ],
+)
+def test_film_gives_a_sample_the_same_map_in_any_batch(layer, rule):
+    def model(x, scale, shift):
+        h = nnx.relu(layer(x) * scale + shift)
+        return nnx.relu(layer(h * shift + scale)).mean(1) @ W2
+
+    arrays = normal((2, 5, 4), (2, 1, 4), (2, 1, 4), dtype=float)
+    together = explained(model, *arrays, rules=rule)
+    alone = explained(model, *(array[1:] for array in arrays), rules=rule)
+    assert kinds(together) == kinds(alone)
+    assert_close(together.relevance[1:], alone.relevance, 1e-9)
 
 
 @pytest.mark.parametrize("bias", ["ignore", "spread"])

@@ -10,7 +10,7 @@ from flax import nnx
 import layerkit
 from examples import explain_image
 from layerkit.interop import from_torch, load_torch
-from layerkit.relevance import explain
+from layerkit.relevance import epsilon_plus, explain
 from tests.relevance.zennit_peer import import_zennit
 from tests.support import assert_close
 
@@ -110,7 +110,7 @@ def compare(model, net, x, target, options, *, channels_first, tolerance):
         return array if channels_first else np.moveaxis(array, -1, 1)
 
     def run(model, x):
-        result = explain(model, x, target=target, **options)
+        result = explain(model, x, target=target, rules=epsilon_plus(), **options)
         return result.output, result.relevance
 
     given = x.numpy() if channels_first else x.movedim(1, -1).numpy()

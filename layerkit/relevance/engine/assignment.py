@@ -57,7 +57,7 @@ def assign(plan: Plan, given: Composite | None) -> set[Value]:
     of a maximum over a flat background.
     """
     layers = list(plan.layers())
-    composite = given or default_for(layers)
+    composite = given or default_composite()
     weighted = [layer for layer in layers if layer.chain]
     inner = plan.graph.feeders(roles.is_weighted) if composite.last else set()
     last = [layer for layer in weighted if layer.outputs[0] not in inner]
@@ -69,19 +69,11 @@ def assign(plan: Plan, given: Composite | None) -> set[Value]:
         rule = _choose(composite, layer, layer.outputs[0] not in inner)
         layer.rule = getattr(rule, "__name__", type(rule).__name__)
         # The bounds of `ZBox` are those of the layer's own input, after any normalisation.
-        folds_input = composite.norm_shift == "absorb" and not isinstance(rule, ZBox)
+        folds_input = not isinstance(rule, ZBox)
         layer.backward = functools.partial(treatments.weighted, layer.chain, rule, folds_input)
         exact |= not tolerates_inexact_zeros(rule)
     maxima = {layer.node for layer in layers if layer.rule == "winner"}
     return plan.graph.feeders(maxima.__contains__, plan.graph.outputs if exact else ())
-
-
-def default_for(layers: list[Layer]) -> Composite:
-    kinds = {layer.kind for layer in layers}
-    # A vision transformer's one convolution only embeds the patches.
-    only_embeds = all(_is_first(layer) for layer in layers if layer.kind == "conv")
-    has_norms = "norm" in kinds and not ("attention" in kinds and only_embeds)
-    return default_composite(has_attention="attention" in kinds, has_norms=has_norms)
 
 
 def _choose(composite: Composite, layer: Layer, is_last: bool) -> Rule:
@@ -90,6 +82,8 @@ def _choose(composite: Composite, layer: Layer, is_last: bool) -> Rule:
             return rule
     if composite.last is not None and is_last:
         return composite.last
+    if composite.after_attention is not None and layer.inputs[0].facts.attended:
+        return composite.after_attention
     if composite.first is not None and _is_first(layer):
         return composite.first
     return composite.conv if layer.kind == "conv" else composite.dense

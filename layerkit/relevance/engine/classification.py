@@ -1,6 +1,6 @@
 """Says which layer ends at an equation, and so which treatment it gets."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import partial
 
 import jax.numpy as jnp
@@ -11,11 +11,11 @@ from layerkit._graph.operations import BILINEAR, ELEMENTWISE, MOVES, SUMS
 from layerkit.relevance.composites import Composite
 from layerkit.relevance.engine import (
     complex_maps,
+    deviations,
     elementwise,
     errors,
     folding,
     normalizers,
-    pooled_norms,
     products,
     prototypes,
     roles,
@@ -36,8 +36,8 @@ _KINDS = {
 class Classifier:
     """Knows a graph's weighted layers, means and activations, which take a forward pass to find."""
 
-    def __init__(self, graph: Graph, composite: Composite) -> None:
-        self.composite = composite
+    def __init__(self, graph: Graph, composite: Composite, over_positions: Container[Node]) -> None:
+        self.composite, self.over_positions = composite, over_positions
         self.chains: dict[Value, folding.Chain] = {}
         self.means: dict[Value, list[Node]] = {}
         self.functions = elementwise.Functions()
@@ -45,7 +45,6 @@ class Classifier:
         self.lowerings = {normalizers.lowering(v) for node in graph.nodes for v in node.outputs}
         self.similarities, self.trails = prototypes.similarities(graph)
         consumers = graph.sole_consumers()
-        self.pooled = pooled_norms.pooled_axes(graph, consumers)
         for value in self.similarities:
             # A prototype is no bias of the layer before it.
             consumers.pop(self.trails[value].features, None)
@@ -112,7 +111,7 @@ class Classifier:
         rules = self.composite.conv, self.composite.dense
         conserving = all(getattr(rule, "bias", "absorb") != "absorb" for rule in rules)
         is_norm = any(map(roles.shifts_norm, affine.nodes))
-        if self.composite.norm_shift == "pass" or (conserving and not is_norm):
+        if conserving and not is_norm:
             return _pass("shift", "pass", node, [affine.source])
         return _layer("shift", "absorb", node, [affine.source], partial(treatments.shift, affine))
 
@@ -120,12 +119,11 @@ class Classifier:
         if pair := patterns.hypotenuse(node):
             return _layer("hypot", "share", node, pair, partial(treatments.by_squares, pair))
         kind, signals = products.signals(node)
-        # A shift that passes leaves its own share with the signal, where the deviation has no part.
-        if kind == "norm" and self.composite.norm_shift == "absorb":
-            pooled = self.pooled.get(node.output, set())
-            if found := pooled_norms.deviation(node, signals[0], pooled):
-                backward = partial(pooled_norms.share, node, signals[0], found)
-                return _layer(kind, "deviation", node, [*signals, *found.sources], backward)
+        treatment = self.composite.deviation
+        may_pass = kind == "norm" and treatment != "constant"
+        if may_pass and (found := deviations.deviation(node, signals[0], self.over_positions)):
+            backward = partial(deviations.share, node, signals[0], found)
+            return _layer(kind, treatment, node, [*signals, *found.sources], backward)
         return _pass(kind, "signal" if len(signals) == 1 else "half", node, signals)
 
     def _matrix_product(self, node: Node) -> Layer:

@@ -26,6 +26,7 @@ class Facts:
       unmixed: it is still the model's input: moved, resampled or rescaled, but not summed.
       weighted: a weighted layer lies between `x` and it.
       reduced: it is a sum or an extreme of many entries, or a function of such values alone.
+      attended: it is the output of attention, and has met no weighted layer since.
       nonnegative: no entry is negative.
       role: what it is to a product that takes it as a factor. A rate is a multiple of a softplus,
         whose exponential is a gate.
@@ -40,6 +41,7 @@ class Facts:
     unmixed: bool = False
     weighted: bool = False
     reduced: bool = False
+    attended: bool = False
     nonnegative: bool = False
     role: Role | None = None
     stored: bool = False
@@ -116,6 +118,7 @@ def _either(options: Sequence[Facts]) -> Facts:
         unmixed=all(facts.unmixed for facts in options if facts.dependent),
         weighted=any(facts.weighted for facts in options),
         reduced=all(facts.reduced for facts in options if facts.dependent),
+        attended=any(facts.attended for facts in options),
         nonnegative=all(facts.nonnegative for facts in options),
         role=_common_role([facts.role for facts in options if facts.dependent]),
         stored=any(facts.stored for facts in options),
@@ -156,6 +159,7 @@ def _facts(node: Node, output: Value) -> Facts:
         unmixed=merged.unmixed and _keeps_apart(node),
         weighted=merged.weighted or roles.is_weighted(node),
         reduced=normalizers.reduces(node) or (merged.reduced and node.name not in BILINEAR),
+        attended=_is_attended(node),
         nonnegative=bool(curve) or _is_nonnegative(node),
         role=role,
         training=merged.training or random or (node if _is_batch_variance(node, role) else None),
@@ -184,6 +188,14 @@ def _is_dependent(node: Node, output: Value) -> bool:
     if is_position and node.name not in MOVES:
         return False
     return any(value.has_type(jnp.integer) for value in sources)
+
+
+def _is_attended(node: Node) -> bool:
+    operands = [value.facts for value in node.dependents]
+    if node.name in BILINEAR:
+        return len(operands) == 2 and any(facts.role == "softmax" for facts in operands)
+    signals = [facts for facts in operands if facts.role not in (*GATES, "deviation")]
+    return bool(signals) and all(facts.attended for facts in signals)
 
 
 def _keeps_apart(node: Node) -> bool:

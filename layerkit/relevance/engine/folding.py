@@ -19,6 +19,7 @@ from layerkit._graph.graph import Graph, Node, Value
 from layerkit.relevance.engine import roles
 from layerkit.relevance.engine.elementwise import Affine, Functions
 from layerkit.relevance.engine.forward import Values
+from layerkit.relevance.shares import Linear
 
 Array = jax.Array
 Padding = tuple[tuple[int, int], ...]
@@ -36,6 +37,7 @@ class Chain:
       moves: the reshapes, transposes and pads from `before` to the product.
       padding: the zeros that those pads put around each axis of the operand. They count as the
         convolution's own padding, so a rule sees the operand without them.
+      by_sample: a scale varies from sample to sample, as in FiLM, so each has its own kernel.
     """
 
     product: Node
@@ -43,6 +45,7 @@ class Chain:
     before: Affine | None = None
     moves: tuple[Node, ...] = ()
     padding: Padding = ()
+    by_sample: bool = False
 
     @property
     def operand(self) -> Value:
@@ -82,20 +85,18 @@ class Chain:
     def unpadded(self, array: Array) -> Array:
         return _pad(array, self.padding, -1)
 
-    def fold(self, values: Values) -> tuple[Array, Array | None]:
-        """The kernel and the bias of the one layer that the product and its steps amount to."""
-        scale, bias = coefficients(self.steps, values, self.in_product_layout)
-        kernel = values.widened(self.kernel)
-        return kernel if scale is None else kernel * self._on_kernel(scale), bias
+    def fold(self, kernel: Array, scale: Array | None) -> Array:
+        """The kernel with the scale of `steps` in it, which is in the product's layout."""
+        return kernel if scale is None else kernel * self._on_kernel(scale)
 
     def fold_input(
-        self, values: Values, linear: Callable[[Array, Array], Array], kernel: Array
+        self, linear: Linear, kernel: Array, scale: Array | None, shift: Array
     ) -> tuple[Array, Array]:
-        """The kernel with the scale of `before` in it, and the layer's response to the shift."""
-        assert self.before
-        scale, shift = coefficients(self.before.nodes, values)
-        assert shift is not None
-        shift, axes = self.in_operand_layout(shift), input_axes_of_kernel(self.product)
+        """The kernel with the scale of `before` in it, and the layer's response to the shift.
+
+        The scale and the shift are in the operand's layout.
+        """
+        axes = input_axes_of_kernel(self.product)
         specs = self.product.params["dimension_numbers"]
         is_dense = self.product.name == "dot_general"
         # The response is the same for every sample, but a convolution's is less near its padding.
@@ -104,7 +105,6 @@ class Chain:
         response = linear(shift, kernel)
         if scale is None:
             return kernel, response
-        scale = self.in_operand_layout(scale)
         if is_dense:
             return kernel * _placed(scale, axes, kernel.ndim), response
         groups = self.product.params["feature_group_count"]
@@ -170,16 +170,32 @@ def _placed(array: Array, axes: dict[int, int], rank: int) -> Array:
     return jnp.moveaxis(array, range(len(targets)), targets)
 
 
+def sample_axes(product: Node) -> tuple[int, int] | None:
+    """Where a product's operand has its samples, and where its output has them."""
+    operand, numbers = product.dependents[0], product.params["dimension_numbers"]
+    if product.name == "conv_general_dilated":
+        return (numbers.lhs_spec[0], numbers.out_spec[0]) if input_axes_of_kernel(product) else None
+    free = set(range(len(operand.shape))) - set(input_axes_of_kernel(product))
+    moved = moved_axis(product, operand, min(free)) if free else None
+    return None if moved is None else (min(free), moved)
+
+
 def chain_from(product: Node, consumers: Mapping[Value, Node], functions: Functions) -> Chain:
-    _, *steps = _steps_from(product, consumers)
+    """A batch of one cannot tell a scale for each sample from a batch norm's, so both fold."""
+    samples = sample_axes(product)
+    (_, *steps), (_, *shared) = (_steps_from(product, consumers, s) for s in (samples, None))
+    before, shared_before = (_before(product, functions, each) for each in (samples, None))
     # The account shows the layer's own output, not what a later reshape makes of it.
     while steps and operations.is_layout(steps[-1]):
         steps.pop()
-    return Chain(product, tuple(steps), *_before(product, functions))
+    by_sample = len(steps) > len(shared) or before[0] != shared_before[0]
+    return Chain(product, tuple(steps), *before, by_sample)
 
 
-def _before(product: Node, functions: Functions) -> tuple[Affine | None, tuple[Node, ...], Padding]:
-    """The scale and shift just before a product, if they vary only along the kernel's axes."""
+def _before(
+    product: Node, functions: Functions, samples: tuple[int, int] | None
+) -> tuple[Affine | None, tuple[Node, ...], Padding]:
+    """The scale and shift just before a product, if they vary only by channel and by `samples`."""
     value, moves = product.dependents[0], list[Node]()
     while not (affine := functions.shift(value)):
         node = value.producer
@@ -200,7 +216,7 @@ def _before(product: Node, functions: Functions) -> tuple[Affine | None, tuple[N
         axes
         and 0 not in value.shape
         and affine.source.shape == value.shape
-        and alike >= set(range(len(product.dependents[0].shape))) - set(axes)
+        and alike >= set(range(len(product.dependents[0].shape))) - {*axes, *(samples or ())[:1]}
         and not any(map(roles.shifts_norm, affine.nodes))
     )
     return (affine, tuple(moves), padding) if folds and padding is not None else (None, (), ())
@@ -234,10 +250,12 @@ def _padding(product: Node, moves: Sequence[Node]) -> Padding | None:
     return tuple((int(low), int(high)) for low, high in pairs)
 
 
-def _steps_from(product: Node, consumers: Mapping[Value, Node]) -> list[Node]:
+def _steps_from(
+    product: Node, consumers: Mapping[Value, Node], samples: tuple[int, int] | None
+) -> list[Node]:
     """Follows a product's output for as long as it has one consumer, and that one folds."""
     steps = [product]
-    value, channels = product.output, set(output_axes_of_kernel(product))
+    value, channels = product.output, {*output_axes_of_kernel(product), *(samples or ())[1:]}
     while (node := consumers.get(value)) and len(node.dependents) == 1:
         if operations.is_layout(node):
             channels = moved_axes(node, channels)
@@ -265,7 +283,7 @@ def attach_biases(graph: Graph) -> None:
         attach_biases(body)
     consumers = graph.sole_consumers()
     products = (node for node in graph.nodes if roles.is_weighted(node))
-    ends = {_steps_from(node, consumers)[-1].output for node in products}
+    ends = {_steps_from(node, consumers, sample_axes(node))[-1].output for node in products}
     replacements: dict[Node, list[Node]] = {}
     for total in graph.nodes:
         if total.name != "add" or len(total.dependents) != 2:

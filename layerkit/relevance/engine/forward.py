@@ -32,12 +32,14 @@ class Settings(NamedTuple):
       exact: the results of the convolutions that must keep zeros and ties as they are.
       stabilizer: the `ε` of sums, means and attention.
       keeps_arrays: the account holds each layer's relevance, and not just its sums.
+      through_deviation: relevance passes through the deviations of the norms that allow it.
     """
 
     dtype: np.dtype
     exact: Container[Value]
     stabilizer: float
     keeps_arrays: bool
+    through_deviation: Array | bool = True
 
 
 class Values(Evaluation):
@@ -47,7 +49,7 @@ class Values(Evaluation):
         super().__init__(_run)
         self.settings, self.dtype = settings, settings.dtype
         self.carries: dict[Node, list[Array]] = {}
-        self._repeated: set[Node] = set()
+        self._visited: set[Node] = set()
         self.outputs = self.evaluate(graph, inputs)
 
     def widened(self, value: Value) -> Array:
@@ -62,14 +64,14 @@ class Values(Evaluation):
         That is cheap, and spares holding a decoder's largest arrays through the layers above.
         """
         nodes: list[Node] = []
-        while (node := value.producer) and node not in self._repeated:
+        while (node := value.producer) and node not in self._visited:
             if not (node.dependents and (roles.is_resize(node) or is_layout(node))):
                 break
             nodes.insert(0, node)
             value = node.dependents[0]
+        self._visited.update(nodes)
         if any(map(roles.is_resize, nodes)):
             self._known[value] = after(relevance, self[value])
-            self._repeated.update(nodes)
             for node in nodes:
                 self._compute(node)
 

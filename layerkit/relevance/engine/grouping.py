@@ -5,7 +5,7 @@ no rule, and neither do those that relevance never reaches.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 
@@ -14,6 +14,7 @@ from layerkit._graph.graph import Graph, Node, Value, scan_parts
 from layerkit.relevance.composites import Composite
 from layerkit.relevance.engine import (
     assignment,
+    channels,
     complex_maps,
     errors,
     facts,
@@ -24,6 +25,8 @@ from layerkit.relevance.engine import (
 from layerkit.relevance.engine.classification import Classifier
 from layerkit.relevance.engine.facts import Facts
 from layerkit.relevance.engine.layers import Block, Layer, Plan
+
+Classify = Callable[[Graph], Classifier]
 
 
 def tag_model(op: str, graph: Graph) -> Facts:
@@ -66,14 +69,18 @@ def group_model(graph: Graph, composite: Composite) -> Plan:
             "explain: the model's output does not depend on x, or only through comparisons, "
             "indices and constants. Pass the input to explain as x, and the others after it."
         )
-    graph.outputs.append(logits.logits_of(graph, graph.outputs[0]))
+    graph.outputs = [graph.outputs[0], logits.logits_of(graph, graph.outputs[0])]
     if graph.outputs[1] is not graph.outputs[0]:
         tag_model("explain", graph)
     folding.attach_biases(graph)
-    plan = fullest = _group(graph, graph.outputs[1:], composite)
+    over_positions = channels.sums_over_positions(graph)
+
+    def group(composite: Composite) -> Plan:
+        return _group(graph, graph.outputs[1:], lambda g: Classifier(g, composite, over_positions))
+
+    plan = fullest = group(composite)
     if composite.attention == "cp_lrp":
-        through_keys = dataclasses.replace(composite, attention="attn_lrp")
-        fullest = _group(graph, graph.outputs[1:], through_keys)
+        fullest = group(dataclasses.replace(composite, attention="attn_lrp"))
         # Where the queries and keys have no rule, no other composite has names to agree with.
         if fullest.refusal() and not plan.refusal():
             fullest = plan
@@ -82,8 +89,8 @@ def group_model(graph: Graph, composite: Composite) -> Plan:
     return plan
 
 
-def _group(graph: Graph, outputs: Sequence[Value], composite: Composite) -> Plan:
-    classifier = Classifier(graph, composite)
+def _group(graph: Graph, outputs: Sequence[Value], classify: Classify) -> Plan:
+    classifier = classify(graph)
     reached = {value for value in outputs if value.dependent}
     steps: list[Layer | Block] = [
         _sink(value, "constant", None) for value in dict.fromkeys(outputs) if not value.dependent
@@ -96,9 +103,9 @@ def _group(graph: Graph, outputs: Sequence[Value], composite: Composite) -> Plan
         if complex_maps.computes_with_complex(node):
             step = _layer_or_refusal(classifier, node)
         elif node.name == "scan":
-            step = _group_scan(node, positions, composite)
+            step = _group_scan(node, positions, classify)
         elif node.name == "cond":
-            step = _group_cond(node, positions, composite)
+            step = _group_cond(node, positions, classify)
         else:
             step = _layer_or_refusal(classifier, node)
         steps.append(step)
@@ -132,12 +139,12 @@ def _sink(value: Value, kind: str, node: Node | None) -> Layer:
     return Layer(kind, "absorb", [], [value], treatments.absorb, node)
 
 
-def _group_scan(node: Node, positions: list[int], composite: Composite) -> Block:
+def _group_scan(node: Node, positions: list[int], classify: Classify) -> Block:
     """Relevance that reaches a carry goes on to the step before, until no new carry is reached."""
     (body,) = node.bodies
     constants, carries, _ = scan_parts(node, body.inputs)
     while True:
-        plan = _group(body, [body.outputs[index] for index in positions], composite)
+        plan = _group(body, [body.outputs[index] for index in positions], classify)
         more = {index for index, carry in enumerate(carries) if carry in plan.reached}
         if more <= set(positions):
             break
@@ -147,8 +154,8 @@ def _group_scan(node: Node, positions: list[int], composite: Composite) -> Block
     return Block(node, [plan], positions, sorted(reached))
 
 
-def _group_cond(node: Node, positions: list[int], composite: Composite) -> Block:
-    plans = [_group(b, [b.outputs[index] for index in positions], composite) for b in node.bodies]
+def _group_cond(node: Node, positions: list[int], classify: Classify) -> Block:
+    plans = [_group(b, [b.outputs[index] for index in positions], classify) for b in node.bodies]
     reached = [
         index
         for index in range(1, len(node.inputs))

@@ -4,19 +4,20 @@ They are positive whatever their argument, so relevance that began with them wou
 What the model does with them afterwards, such as an ensemble's mean, is done to their arguments.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import jax
 import jax.numpy as jnp
 
 from layerkit._graph import curves, operations, patterns
 from layerkit._graph.axes import varying_axes
-from layerkit._graph.graph import Graph, Node, Value, is_stacked
+from layerkit._graph.graph import Graph, Node, Value
 from layerkit._graph.operations import COPIES, MOVES, SELECTIONS, SUMS
 from layerkit._graph.patterns import POWERS
-from layerkit.relevance.engine import normalizers, roles
+from layerkit.relevance.engine import normalizers, roles, twins
 from layerkit.relevance.engine.facts import GATES
 from layerkit.relevance.engine.model import WALKER
+from layerkit.relevance.engine.twins import Logits
 
 _LOGARITHMS = ("log", "log2")
 _TAIL = {*COPIES, *MOVES, *SELECTIONS, *SUMS, *POWERS, *_LOGARITHMS, "mul", "div", "neg", "clamp"}
@@ -24,18 +25,29 @@ _TAIL = {*COPIES, *MOVES, *SELECTIONS, *SUMS, *POWERS, *_LOGARITHMS, "mul", "div
 
 def logits_of(graph: Graph, output: Value) -> Value:
     """A value shaped like `output` that holds its logits. It may add equations to the graph."""
+    restore = graph.snapshot()
+    result = _find(graph, [output], {}).get(output, output)
+    if result is output:
+        restore()
+    graph.outputs.append(result)
+    graph.prune()
+    return graph.outputs.pop()
+
+
+def _find(graph: Graph, outputs: Iterable[Value], given: Logits) -> Logits:
+    """The logits of the values that lead to `outputs`, where the inputs have those `given`."""
     arguments: dict[Value, tuple[Value, float]] = {}
-    wanted, tail = {output}, []
+    wanted, tail = set(outputs), []
     for node in reversed(graph.nodes):
         if wanted.isdisjoint(node.outputs) or not node.dependents:
             continue
         tail.append(node)
         if squashed := _argument(node):
             arguments[node.output] = squashed
-        elif node.name in _TAIL or roles.is_resize(node):
+        elif node.name in _TAIL or node.bodies or roles.is_resize(node):
             wanted.update(node.dependents)
 
-    logits: dict[Value, Value] = {}
+    logits = dict(given)
     weights = dict(filter(None, map(normalizers.weighing, tail)))
     for node in reversed(tail):
         if node.output in arguments:
@@ -46,13 +58,10 @@ def logits_of(graph: Graph, output: Value) -> Value:
             weighed = {v: logits[v] for v in node.inputs if v in logits and v is not weights[node]}
             logits |= {node.output: _copy(graph, node, weighed)[0]} if weighed else {}
         elif node.bodies:
-            logits |= {v: z for v in wanted & set(node.outputs) if (z := _from_bodies(node, v))}
+            logits |= twins.from_bodies(graph, node, wanted, logits, _find)
         elif any(value in logits for value in node.inputs):
             logits |= dict(zip(node.outputs, _repeat(graph, node, logits), strict=False))
-    result = logits.get(output, output)
-    graph.outputs.append(result)
-    graph.prune()
-    return graph.outputs.pop()
+    return logits
 
 
 def _argument(node: Node) -> tuple[Value, float] | None:
@@ -69,7 +78,7 @@ def _argument(node: Node) -> tuple[Value, float] | None:
     return curve and (curve.argument, 1 if curve.rises else -1)
 
 
-def _repeat(graph: Graph, node: Node, logits: dict[Value, Value]) -> list[Value]:
+def _repeat(graph: Graph, node: Node, logits: Logits) -> list[Value]:
     """The outputs of `node` for logits in place of its operands. There are none if it cannot be."""
     data = [value for value in operations.data(node) if value.dependent]
     divisor = normalizers.normalizer(node) if node.name in _TAIL else None
@@ -97,9 +106,7 @@ def _repeat(graph: Graph, node: Node, logits: dict[Value, Value]) -> list[Value]
     return _copy(graph, node, logits)
 
 
-def _normalized(
-    graph: Graph, node: Node, divisor: Value, logits: dict[Value, Value]
-) -> list[Value]:
+def _normalized(graph: Graph, node: Node, divisor: Value, logits: Logits) -> list[Value]:
     """Probabilities that are made to sum to one keep their logits. A mean is that of the logits."""
     (numerator,) = (value for value in node.dependents if value is not divisor)
     if numerator not in logits:
@@ -110,7 +117,7 @@ def _normalized(
     return [] if is_total else [_scaled(graph, node, logits[numerator], 1)]
 
 
-def _product(graph: Graph, node: Node, logits: dict[Value, Value]) -> list[Value]:
+def _product(graph: Graph, node: Node, logits: Logits) -> list[Value]:
     """A softmax weighs a mixture's members. Otherwise logits add where probabilities multiply."""
     if not all(value in logits for value in node.inputs):
         return []
@@ -122,7 +129,7 @@ def _product(graph: Graph, node: Node, logits: dict[Value, Value]) -> list[Value
     return [_like(graph, node, jax.lax.add, *(logits[value] for value in node.inputs))]
 
 
-def _power(graph: Graph, node: Node, logits: dict[Value, Value]) -> list[Value]:
+def _power(graph: Graph, node: Node, logits: Logits) -> list[Value]:
     """A power of a probability is a product of it. Neither a squared error nor a length is one."""
     base, exponent = node.inputs[0], patterns.exponent(node)
     is_positive = base.facts.nonnegative or base.facts.role == "softmax"
@@ -144,22 +151,10 @@ def _weighs_classes(node: Node) -> bool:
     return bool(match and varying_axes(scale) & set(match.axes))
 
 
-def _from_bodies(node: Node, value: Value) -> Value | None:
-    """Makes a `scan` or a `cond` return the logits of one of its outputs too."""
-    index = node.outputs.index(value)
-    if node.name == "scan" and not is_stacked(node, index):
-        return None
-    found = [logits_of(body, body.outputs[index]) for body in node.bodies]
-    if all(z is body.outputs[index] for z, body in zip(found, node.bodies, strict=True)):
-        return None
-    for logits, body in zip(found, node.bodies, strict=True):
-        body.outputs.append(logits)
-    return node.add_output(value.aval)
-
-
-def _copy(graph: Graph, node: Node, logits: dict[Value, Value]) -> list[Value]:
-    graph.nodes.append(node.with_inputs(logits.get(value, value) for value in node.inputs))
-    return graph.nodes[-1].outputs
+def _copy(graph: Graph, node: Node, logits: Logits) -> list[Value]:
+    copy = node.with_inputs(logits.get(value, value) for value in node.inputs)
+    graph.insert_before(node, [copy])
+    return copy.outputs
 
 
 def _scaled(graph: Graph, node: Node, value: Value, factor: float) -> Value:
@@ -172,4 +167,7 @@ def _like(graph: Graph, node: Node, function: Callable[..., jax.Array], *inputs:
     def fitted(*arrays: jax.Array) -> jax.Array:
         return jnp.broadcast_to(function(*arrays), node.output.shape).astype(node.output.dtype)
 
-    return WALKER.append(fitted, inputs, node.equations, graph.nodes)[0]
+    nodes: list[Node] = []
+    (result,) = WALKER.append(fitted, inputs, node.equations, nodes)
+    graph.insert_before(node, nodes)
+    return result

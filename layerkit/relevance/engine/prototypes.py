@@ -82,12 +82,13 @@ def similarities(graph: Graph) -> Similarities:
 
 def _first(node: Node) -> Trail | None:
     """The subtraction of a prototype, or the square that an expanded distance begins with."""
+    subtracts = node.name == "sub" and any(v.facts.stored for v in node.inputs if not v.dependent)
+    if not (subtracts or patterns.is_square(node)):
+        return None
     features = source(node.dependents[0], VIEWS)
-    if node.name == "sub" and any(v.facts.stored for v in node.inputs if not v.dependent):
+    if subtracts:
         return Trail(features, node.output, _DIFFERENCES)
-    if patterns.is_square(node):
-        return Trail(features, node.output, _DIFFERENCES**2, node.name == "dot_general", False)
-    return None
+    return Trail(features, node.output, _DIFFERENCES**2, node.name == "dot_general", False)
 
 
 def _later(node: Node, data: list[Value], found: Mapping[Value, Trail]) -> Trail | None:

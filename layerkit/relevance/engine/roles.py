@@ -2,14 +2,22 @@
 
 import jax.numpy as jnp
 
+from layerkit._graph import patterns
 from layerkit._graph.axes import varying_axes
 from layerkit._graph.graph import Node, Value
 from layerkit._graph.operations import BILINEAR
 from layerkit._graph.patterns import VIEWS, source
+from layerkit.relevance.engine import resizes
 
 
 def is_marked_gate(node: Node) -> bool:
     return node.params.get("role") == "gate"
+
+
+def softmax_axes(node: Node) -> set[int]:
+    """The axes that it normalises, if it ends a softmax or a log-softmax."""
+    match = node.dependents and (patterns.softmax(node) or patterns.log_softmax(node))
+    return set(match.axes) if match else set()
 
 
 def sums_of_squares(variance: Value) -> list[Node]:
@@ -33,11 +41,12 @@ def is_weighted(node: Node) -> bool:
 
 
 def is_resize(node: Node) -> bool:
-    """Whether it is a linear `resize3d`, or a product with a kernel made from positions alone."""
+    """Whether it is a linear `resize3d`, or a product with a matrix like `jax.image.resize`'s."""
     if node.name == "layerkit_resample":
         return True
-    kernels = [value.facts for value in node.inputs if not value.dependent]
-    return node.name in BILINEAR and any(k.positional and not k.stored for k in kernels)
+    kernels = [value for value in node.inputs if not value.dependent and node.name in BILINEAR]
+    computed = (each for each in kernels if each.facts.positional and not each.facts.stored)
+    return any(resizes.interpolates(node, weights) for weights in computed)
 
 
 def looked_up_tokens(node: Node) -> list[Value]:

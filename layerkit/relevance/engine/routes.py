@@ -34,6 +34,11 @@ class Route(NamedTuple):
     def last(self) -> Layer | None:
         return self.legs[-1].end
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it leads to the model's inputs, by every channel."""
+        return self.legs[0].end is None
+
 
 class _Stop(NamedTuple):
     layer: Layer
@@ -57,6 +62,11 @@ def find_route(plan: Plan, start_at: Any, stop_at: Any, through: Mapping[str, An
             raise refusal
         above = below
     return Route(first, legs)
+
+
+def whole_route(plan: Plan, first: Layer | None) -> Route:
+    """From `first`, or else the logits, to the model's inputs. It may hold a refusal."""
+    return Route(first, [_leg(plan, first and _Stop(first, "start_at", first.name), None)])
 
 
 def _leg(plan: Plan, above: _Stop | None, below: _Stop | None) -> Leg:

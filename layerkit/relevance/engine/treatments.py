@@ -6,6 +6,7 @@ layer's outputs. It returns the relevance at the layer's inputs.
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +27,23 @@ Array = jax.Array
 Arrays = Sequence[Array]
 
 
+class _Operand(NamedTuple):
+    """A weighted layer's input, and the scale and shift of it that fold into the layer."""
+
+    x: Array
+    scale: Array | None = None
+    shift: Array | None = None
+
+
+class _Output(NamedTuple):
+    """The arrays that are in the layout of its product. `z` is None if it has to be made again."""
+
+    relevance: Array
+    z: Array | None
+    scale: Array | None
+    bias: Array | None
+
+
 def weighted(
     chain: Chain, rule: rules.Rule, folds_input: bool, values: Values, relevance: Arrays
 ) -> Arrays:
@@ -38,23 +56,51 @@ def weighted(
         ]
         return run_widened(chain.product, operands, exact=exact)[0]
 
-    source, (kernel, bias) = chain.operand, chain.fold(values)
-    x = chain.unpadded(values.widened(source))
+    def cross(operand: _Operand, output: _Output) -> Array:
+        kernel, bias = chain.fold(values.widened(chain.kernel), output.scale), output.bias
+        if operand.shift is not None:
+            kernel, response = chain.fold_input(linear, kernel, operand.scale, operand.shift)
+            bias = response if bias is None else bias + response
+        layer = LayerMap(linear, source.facts.nonnegative, output.z)
+        result = rule(layer, operand.x, kernel, bias, output.relevance)
+        if getattr(result, "shape", None) != operand.x.shape:
+            raise ValueError(
+                f"explain: the rule {rule!r} returned {getattr(result, 'shape', result)}, but the "
+                f"layer's input has shape {operand.x.shape}. A rule returns the relevance at its x."
+            )
+        return jnp.asarray(result, values.dtype)
+
     if chain.before and folds_input:
-        source, x = chain.input, chain.in_operand_layout(values.widened(chain.input))
-        kernel, response = chain.fold_input(values, linear, kernel)
-        bias = response if bias is None else bias + response
+        source, affine = chain.input, folding.coefficients(chain.before.nodes, values)
+        operand = jax.tree.map(chain.in_operand_layout, _Operand(values.widened(source), *affine))
+    else:
+        source, operand = chain.operand, _Operand(chain.unpadded(values.widened(chain.operand)))
+    operand = operand._replace(x=after(relevance[0], operand.x))
     in_full = all(node.output.dtype == values.dtype for node in (chain.product, *chain.steps))
-    output = chain.in_product_layout(values[chain.output]) if in_full else None
-    layer = LayerMap(linear, source.facts.nonnegative, output)
-    x = after(relevance[0], x)
-    result = rule(layer, x, kernel, bias, chain.in_product_layout(relevance[0]))
-    if getattr(result, "shape", None) != x.shape:
-        raise ValueError(
-            f"explain: the rule {rule!r} returned {getattr(result, 'shape', result)}, but the "
-            f"layer's input has shape {x.shape}. A rule returns the relevance at its x."
-        )
-    return [folding.undo_moves(chain.moves, chain.padded(jnp.asarray(result, values.dtype)))]
+    output = _Output(
+        chain.in_product_layout(relevance[0]),
+        chain.in_product_layout(values[chain.output]) if in_full else None,
+        *folding.coefficients(chain.steps, values, chain.in_product_layout),
+    )
+    axes = folding.sample_axes(chain.product) if chain.by_sample else None
+    result = _for_each_sample(cross, operand, output, axes) if axes else cross(operand, output)
+    return [folding.undo_moves(chain.moves, chain.padded(result))]
+
+
+def _for_each_sample(
+    cross: Callable[[_Operand, _Output], Array],
+    operand: _Operand,
+    output: _Output,
+    axes: tuple[int, int],
+) -> Array:
+    """Calls `cross` on batches of one. A loop never holds the kernels of all samples at once."""
+
+    def batches(arrays: Any, axis: int) -> Any:
+        whole = jax.tree.map(lambda each: jnp.broadcast_to(each, arrays[0].shape), arrays)
+        return jax.tree.map(lambda each: jnp.expand_dims(each, 0).swapaxes(0, axis + 1), whole)
+
+    results = jax.lax.map(lambda pair: cross(*pair), tuple(map(batches, (operand, output), axes)))
+    return results.swapaxes(0, axes[0] + 1)[0]
 
 
 def shift(affine: Affine, values: Values, relevance: Arrays) -> Arrays:

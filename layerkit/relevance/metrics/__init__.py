@@ -1,7 +1,7 @@
 """Scores for an explanation. Each takes a batch, and returns a result for each sample.
 
 `localisation` compares a map with a known mask. `perturbation` and `ranking` need none: they remove
-`patches` of the input, and watch what the `explained` output does.
+patches of the input, and watch what the `explained` output does.
 """
 
 from layerkit.relevance.metrics.localisation import pointing_game, relevance_mass

@@ -25,8 +25,10 @@ _PRESETS = (
 
 
 def default_for(plan: Plan) -> Composite:
-    """What `rules=None` stands for."""
-    default = assignment.default_for(list(plan.layers()))
+    """What `rules=None` stands for, less the rules that no layer of this model would get."""
+    default = composites.default_composite()
+    if not any(layer.kind == "attention" for layer in plan.layers()):
+        default = dataclasses.replace(default, after_attention=None)
     return default if _applies(plan, default) else dataclasses.replace(default, last=None)
 
 
@@ -69,10 +71,8 @@ def _alternatives(plan: Plan, default: Composite) -> list[Composite]:
         found += [epsilon_plus(conv=rule) for rule in (ZPlus(), AlphaBeta(), Gamma())]
         # Tokens are looked up before any convolution, so there is no input of zero to serve.
         found += [] if "embedding" in kinds else [epsilon_plus(first=Flat())]
-    elif default == epsilon_plus():
-        del found[0]
     if kinds.count("dense") > 1:
-        found += [dataclasses.replace(default, dense=Gamma(g), last=Epsilon()) for g in (0.1, 0.25)]
+        found.append(dataclasses.replace(default, dense=Gamma(0.1)))
     if "attention" in kinds:
         found.append(dataclasses.replace(default, attention="cp_lrp"))
     return [composite for composite in found if _applies(plan, composite)]

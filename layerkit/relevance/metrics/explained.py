@@ -10,7 +10,7 @@ from layerkit._core import arguments
 from layerkit._graph.graph import Graph
 from layerkit.relevance import start as starts
 from layerkit.relevance.composites import default_composite
-from layerkit.relevance.engine import channels, forward, grouping, logits
+from layerkit.relevance.engine import channels, competition, forward, grouping, logits
 from layerkit.relevance.engine.layers import Plan
 from layerkit.relevance.engine.model import trace
 from layerkit.relevance.engine.routes import find_route
@@ -21,8 +21,8 @@ Array = jax.Array
 
 
 def check_options(op: str, target: Any, output_relevance: Any, centered: Any) -> None:
-    is_centered = arguments.flag(op, "centered", centered)
-    if output_relevance is not None and (target is not None or is_centered):
+    centers = centered is not None and arguments.flag(op, "centered", centered)
+    if output_relevance is not None and (target is not None or centers):
         other = "centered=True" if target is None else f"target={target!r}"
         raise ValueError(
             f"{op}: got both {other} and output_relevance, which each say what is explained. "
@@ -67,7 +67,7 @@ def trace_logits(
     graph = trace_tagged(op, model, x, args)
     if start_at is None:
         with jax.numpy_dtype_promotion("standard"):
-            graph.outputs.append(logits.logits_of(graph, graph.outputs[0]))
+            graph.outputs = [graph.outputs[0], logits.logits_of(graph, graph.outputs[0])]
             grouping.tag_model(op, graph)
     else:
         first = find_route(plan_of(graph), start_at, None, {}).first
@@ -104,6 +104,13 @@ def choose_class_axis(op: str, class_axis: Any, graph: Graph, start_at: str | No
     return axis
 
 
+def is_centered(centered: bool | None, graph: Graph, axis: int, start_at: str | None) -> bool:
+    """As in `explain`."""
+    if centered is None:
+        return start_at is None and competition.outputs_compete(graph, axis)
+    return centered
+
+
 def target_weights(
     op: str, target: Any, output: Array, scores: Array, axis: int, centered: bool
 ) -> Array:
@@ -123,14 +130,8 @@ def given_weights(output_relevance: starts.OutputRelevance, scores: Array) -> Ar
     wide = scores.astype(arguments.accumulator_type(scores.dtype))
     with jax.numpy_dtype_promotion("standard"):
         start = starts.given_start(output_relevance, wide, wide.dtype)
-    counts = (start != 0) & (wide != 0)
-    return jnp.where(counts, start, 0) / jnp.where(counts, wide, 1)
-
-
-def weigh(weights: Array, scores: Array) -> Array:
-    """Their product, which is zero where a weight is, even for a masked logit of −∞."""
-    return weights * jnp.where(weights == 0, 0, scores.astype(weights.dtype))
+    return starts.weights_of(start, wide)
 
 
 def weighted_sum(weights: Array, scores: Array) -> Array:
-    return weigh(weights, scores).sum(range(1, scores.ndim))
+    return starts.weigh(weights, scores).sum(range(1, scores.ndim))

@@ -9,9 +9,10 @@ import numpy as np
 
 from layerkit._core import arguments
 from layerkit._graph.graph import Graph
+from layerkit.relevance import patches
 from layerkit.relevance.composites import Composite
 from layerkit.relevance.functions import explain
-from layerkit.relevance.metrics import embeddings, explained, patches
+from layerkit.relevance.metrics import embeddings, explained
 from layerkit.relevance.metrics.batches import InBatches
 from layerkit.relevance.metrics.shapes import Shape
 

@@ -9,7 +9,8 @@ from jax.typing import ArrayLike
 
 from layerkit._core import arguments
 from layerkit._core.capture import capture
-from layerkit.relevance.metrics import explained, patches
+from layerkit.relevance import patches
+from layerkit.relevance.metrics import explained
 from layerkit.relevance.metrics.shapes import aligned_shape, as_baseline, as_batch
 from layerkit.relevance.start import OutputRelevance
 
@@ -29,7 +30,7 @@ def perturbation_curve(
     baseline: ArrayLike = 0,
     order: Literal["most_first", "least_first"] = "most_first",
     class_axis: int | None = None,
-    centered: bool = False,
+    centered: bool | None = None,
     start_at: str | None = None,
     **model_options: Any,
 ) -> Array:
@@ -54,7 +55,8 @@ def perturbation_curve(
       baseline: what replaces an entry, such as a blurred image or a mask token. Broadcasts to `x`.
       order: which entries go first.
       class_axis: as in `explain`.
-      centered: follow the target's logit less the mean logit.
+      centered: follow the target's logit less the mean logit. By default that is done for the
+        logits over a vocabulary. A softmax's probability needs no centring.
       start_at: as in `explain`: follow a hidden layer's output.
       **model_options: keyword arguments of the model.
 
@@ -98,6 +100,11 @@ def perturbation_curve(
     ranks = flat.argsort(1, descending=order == "most_first").argsort(1).reshape(scores.shape)
     counts = jnp.array([round(flat.shape[1] * fraction * k / steps) for k in range(steps + 1)])
 
+    if output_relevance is None:
+        axis = explained.choose_class_axis(op, class_axis, graph, start_at)
+        if graph.outputs[1] is graph.outputs[0]:
+            centered = explained.is_centered(centered, graph, axis, start_at)
+
     def run(x: Array) -> Array:
         if output_relevance is None and start_at is None and not centered:
             return captured.call(captured.arrays, x)
@@ -108,8 +115,7 @@ def perturbation_curve(
     if output_relevance is not None:
         weights = explained.given_weights(output_relevance, whole)
     else:
-        axis = explained.choose_class_axis(op, class_axis, graph, start_at)
-        weights = explained.target_weights(op, target, whole, whole, axis, centered)
+        weights = explained.target_weights(op, target, whole, whole, axis, bool(centered))
 
     def point(count: Array) -> Array:
         replaced = patches.spread(ranks < count, patch, data.shape)

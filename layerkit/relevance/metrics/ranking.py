@@ -10,7 +10,8 @@ from jax.typing import ArrayLike
 
 from layerkit._core import arguments
 from layerkit._core.ordering import order_of, restore_order
-from layerkit.relevance.metrics import embeddings, explained, patches
+from layerkit.relevance import patches
+from layerkit.relevance.metrics import embeddings, explained
 from layerkit.relevance.metrics.candidates import Candidates, default_for, name_candidates
 from layerkit.relevance.metrics.faithfulness import (
     REFERENCES,
@@ -21,7 +22,7 @@ from layerkit.relevance.metrics.faithfulness import (
 )
 from layerkit.relevance.metrics.results import Ranking
 from layerkit.relevance.metrics.shapes import aligned_shape, as_baseline, as_batch
-from layerkit.relevance.start import OutputRelevance
+from layerkit.relevance.start import OutputRelevance, weigh
 
 _OP = "rank_rules"
 
@@ -34,7 +35,7 @@ def rank_rules(
     target: ArrayLike | None = None,
     output_relevance: OutputRelevance | None = None,
     class_axis: int | None = None,
-    centered: bool = False,
+    centered: bool | None = None,
     start_at: str | None = None,
     patch_size: arguments.Size | None = None,
     baseline: ArrayLike | None = None,
@@ -111,8 +112,9 @@ def rank_rules(
         weights = explained.given_weights(output_relevance, logits)
     else:
         axis = explained.choose_class_axis(_OP, class_axis, graph, start_at)
+        centered = explained.is_centered(centered, graph, axis, start_at)
         weights = explained.target_weights(_OP, target, output, logits, axis, centered)
-    start = np.asarray(explained.weigh(weights, logits))
+    start = np.asarray(weigh(weights, logits))
     _check_start(start)
 
     orders = {name: scaled.relevance(rules, start) for name, rules in named.items()}
