@@ -64,15 +64,18 @@ def run_torch(net, inputs):
     return as_numpy(outputs), as_numpy(gradients), as_numpy(net.state_dict()), cotangents
 
 
-def run_jax(model, inputs, cotangents):
-    floats = {i: x for i, x in enumerate(inputs) if x.dtype.kind == "f"}
-
+@nnx.jit
+def _gradients_and_outputs(model, inputs, cotangents):
     def loss(model, floats):
         outputs = arrays_of(model(*(dict(enumerate(inputs)) | floats).values()))
         return sum(jnp.vdot(outputs[name], c) for name, c in cotangents.items()), outputs
 
-    step = nnx.jit(nnx.grad(loss, argnums=(0, 1), has_aux=True))
-    (weights, floats), outputs = step(model, floats)
+    floats = {i: x for i, x in enumerate(inputs) if jnp.issubdtype(x.dtype, jnp.floating)}
+    return nnx.grad(loss, argnums=(0, 1), has_aux=True)(model, floats)
+
+
+def run_jax(model, inputs, cotangents):
+    (weights, floats), outputs = _gradients_and_outputs(model, inputs, cotangents)
     gradients = {".".join(path): leaf[...] for path, leaf in nnx.to_flat_state(weights)}
     gradients |= {f"input {i}": x for i, x in floats.items()}
     return outputs, gradients, torch_state_dict(model)

@@ -9,20 +9,21 @@ from flax import nnx
 
 from layerkit.interop import from_torch, torch_state_dict
 from layerkit.relevance import explain
+from tests.support import normal
 
 torch = pytest.importorskip("torch")
 
 from tests.interop import comparison  # noqa: E402
 from tests.interop.networks import NETWORKS, OTHERS, network  # noqa: E402
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Using padding='same'")]
+pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
 # In float32, a ReLU whose input is within rounding of zero flips, and moves their gradients.
-GRADIENTS_IN_FLOAT64 = {"DenseNet121", "SegResNet", "SwinUNETR"}
+WITH_FLIPS = {"DenseNet121", "SegResNet", "SwinUNETR"}
 PRETRAINED = {"ResNet18", "DistilBERT"}
 
 
-@pytest.fixture(scope="module", params=NETWORKS)
+@pytest.fixture(scope="module", params=[pytest.param(n, marks=pytest.mark.slow) for n in NETWORKS])
 def case(request):
     net, inputs = network(request.param)
     if request.param not in PRETRAINED:
@@ -55,7 +56,7 @@ def test_training_step(case):
     name, net, inputs, model = case
     model, net = nnx.clone(model), copy.deepcopy(net).train()
     model.train()
-    if name not in GRADIENTS_IN_FLOAT64:
+    if name not in WITH_FLIPS:
         comparison.assert_matches(net, *inputs, model=model)
         return
     comparison.assert_same_output(model, net, *inputs)
@@ -66,7 +67,28 @@ def test_training_step(case):
         comparison.assert_matches(net.double(), *(x.astype(np.float64) for x in inputs))
 
 
-@pytest.mark.filterwarnings("ignore:.*DynamicCache", "ignore:.*native grid_sample")
+@pytest.mark.parametrize(
+    "name",
+    ["SegResNet", *(pytest.param(n, marks=pytest.mark.slow) for n in ("DenseNet121", "SwinUNETR"))],
+)
+def test_float32_gradients_err_as_little_as_pytorchs(name):
+    """A flip strikes either library on some inputs, and a fault in a kernel strikes on all."""
+    net, (example,) = network(name)
+    model = from_torch(comparison.randomised(net), example)
+    our_errors, their_errors = [], []
+    for seed in range(5):
+        x = normal(example.shape, seed=seed)
+        exact = comparison.run_torch(copy.deepcopy(net).double(), [x.astype(np.float64)])[1]
+        _, theirs, _, cotangents = comparison.run_torch(copy.deepcopy(net), [x])
+        ours = comparison.run_jax(nnx.clone(model), [x], cotangents)[1]
+        for errors, found in ((our_errors, ours), (their_errors, theirs)):
+            errors.append([np.linalg.norm(found[key] - exact[key]) for key in exact])
+    ratios = dict(zip(exact, np.min(our_errors, 0) / np.median(their_errors, 0), strict=True))
+    assert not {key: ratio for key, ratio in ratios.items() if not ratio <= 4}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*native grid_sample")
 @pytest.mark.parametrize("name", OTHERS)
 def test_other_families(name):
     net, inputs = network(name)
