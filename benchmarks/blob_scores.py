@@ -73,7 +73,7 @@ def score_network(
     """
     segments, rng = isinstance(build, blobs.UNet), np.random.default_rng([seed, 1])
     network = nnx.split(blobs.train(build, seed, evidence, segments=segments))
-    has_blob = np.arange(2 * SCANS) < SCANS
+    has_blob = np.arange(SCANS if segments else 2 * SCANS) < SCANS
     x, mask = blobs.draw_scans(rng, has_blob, evidence)
     found = np.asarray(_predict(*network, x)) == 1
     if segments and 2 * np.sum(found & mask) < LEAST_DICE * (found.sum() + mask.sum()):

@@ -121,7 +121,7 @@ def train(
     model, rng = build(nnx.Rngs(seed)), np.random.default_rng(seed)
     graph, weights, statistics = nnx.split(model, nnx.Param, ...)
     state = weights, statistics, ADAM.init(weights)
-    has_blob = np.arange(BATCH) % 2 == 1
+    has_blob = (np.arange(BATCH) % 2 == 1) | segments
     for _ in range(STEPS):
         x, blobs = draw_scans(rng, has_blob, evidence)
         state = _update(graph, *state, x, np.int32(blobs if segments else has_blob))

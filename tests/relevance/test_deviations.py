@@ -15,6 +15,8 @@ import pytest
 import torch
 from flax import nnx
 from jax.nn import standardize
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
 
 import layerkit
@@ -184,10 +186,20 @@ def test_a_samples_map_does_not_depend_on_its_batch(run):
 
 def test_each_of_several_inputs_is_tested():
     def model(x):
-        return detector(jnp.concatenate(x, 1))
+        return detector(jnp.concatenate(x[:2], 1) + x[2])
 
-    result = explained(model, (SPIKES[:, :8], SPIKES[:, 8:]), target=TARGETS, rules=MEASURED)
-    assert_close(np.hstack(result.relevance), jax.jit(spike_map)(SPIKES, TARGETS))
+    result = explained(model, (SPIKES[:, :8], SPIKES[:, 8:], 0.0), target=TARGETS, rules=MEASURED)
+    assert_close(np.hstack(result.relevance[:2]), jax.jit(spike_map)(SPIKES, TARGETS))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit, AxisType.Manual])
+def test_each_device_measures_its_own_samples(kind):
+    is_manual = kind is AxisType.Manual
+    mesh = jax.make_mesh((2,), ("data",), (AxisType.Auto if is_manual else kind,))
+    arrays = jax.device_put((SPIKES, TARGETS), NamedSharding(mesh, P("data")))
+    manual = jax.shard_map(spike_map, mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+    result = jax.jit(manual if is_manual else spike_map)(*arrays)
+    assert_close(result, jax.jit(spike_map)(SPIKES, TARGETS))
 
 
 def test_a_volume_without_a_batch_axis_is_one_sample():

@@ -25,7 +25,8 @@ def outputs_compete(graph: Graph, axis: int) -> bool:
         return False
     if logits is not output:
         return _are_softmax(graph, axis)
-    return any(_is_vocabulary(graph, head, classes) for head in _heads(graph, axis))
+    head = _head(graph, axis)
+    return head is not None and _is_vocabulary(graph, head, classes)
 
 
 def _are_softmax(graph: Graph, axis: int) -> bool:
@@ -41,7 +42,7 @@ def _are_softmax(graph: Graph, axis: int) -> bool:
     return axis in axes.follow(graph, step).get(output, ())
 
 
-def _heads(graph: Graph, axis: int) -> list[Node]:
+def _head(graph: Graph, axis: int) -> Node | None:
     """The last dense layer, if its features are the classes."""
     output, heads = graph.outputs[0], list[Node]()
 
@@ -55,7 +56,7 @@ def _heads(graph: Graph, axis: int) -> list[Node]:
         heads.append(node)
         return features
 
-    return heads[-1:] if axis in axes.follow(graph, step).get(output, ()) else []
+    return heads[-1] if axis in axes.follow(graph, step).get(output, ()) else None
 
 
 def _is_vocabulary(graph: Graph, head: Node, classes: int) -> bool:

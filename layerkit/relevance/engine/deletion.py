@@ -25,6 +25,9 @@ Array = jax.Array
 
 # The share of a sample's patches that the test deletes.
 _DELETED = 0.05
+# The gradient must lower the logit by this much more than the constant does. So where the two are
+# about as good, a sample keeps the map that conserves relevance, and faint noise does not flip it.
+_MARGIN = 0.2
 
 
 class Test(NamedTuple):
@@ -34,22 +37,31 @@ class Test(NamedTuple):
       graph: gives the model's output and, last, its logits.
       route: from those logits to the inputs, by every channel.
       batch: the leading axes of the inputs and the logits, which count the samples.
+      data: the positions of the inputs that have those axes. All samples share the others.
     """
 
     graph: Graph
     route: Route
     batch: tuple[int, ...]
+    data: list[int]
 
 
 def plan_test(graph: Graph, plan: Plan, route: Route) -> Test | None:
-    """None if no deviation on the route is to be measured, or if no map reaches the inputs."""
-    if not any(layer.rule == "measured" for leg in route.legs for layer in leg.plan.layers()):
+    """None if no deviation on the route is to be measured, or if no map can reach the inputs.
+
+    The deviations then count as constants.
+    """
+    norms = [each for leg in route.legs for each in leg.plan.layers() if each.rule == "measured"]
+    if not norms:
         return None
     whole = route if route.is_whole else routes.whole_route(plan, route.first)
     if whole.legs[0].plan.refusal():
+        for norm in norms:
+            norm.rule = "signal"
         return None
-    ends = [*(value for value in graph.inputs if value.dependent), graph.outputs[-1]]
-    return Test(graph, whole, samples.batch_shape(graph, ends))
+    batch = samples.batch_shape(graph)
+    data = [graph.inputs.index(x) for x in samples.inputs_with(graph, batch)]
+    return Test(graph, whole, batch, data)
 
 
 def follow_route(
@@ -78,15 +90,16 @@ def follow_route(
         relevance, _ = propagation.follow_route(test.route, values, start, {})
         rest = jax.lax.stop_gradient(_without_highest(test, inputs, relevance))
         logits = Values(test.graph, rest, settings._replace(exact=())).outputs[-1]
-        return relevance, starts.weigh(weights, logits).sum(range(len(test.batch), start.ndim))
+        drop = start - starts.weigh(weights, logits)
+        return relevance, drop.sum(range(len(test.batch), drop.ndim))
 
     def cross(through: Array) -> propagation.Result:
         own = _where(chosen == through, start, 0)
         return propagation.follow_route(route, forward(through), own, masks)
 
     both = jnp.array([False, True])
-    maps, remaining = jax.lax.map(attempt, both)
-    chosen = remaining[1] < remaining[0]
+    maps, drops = jax.lax.map(attempt, both)
+    chosen = drops[1] > drops[0] + _MARGIN * jnp.abs(drops[0])
 
     # The samples need not lie on a hidden layer's first axis, so each treatment starts from its
     # own samples alone, and the two add up. Under `jit`, this runs only if its results are used.
@@ -94,8 +107,8 @@ def follow_route(
         relevance, lines = cross(chosen.reshape(()))
     else:
         relevance, lines = jax.tree.map(lambda pair: pair.sum(0), jax.lax.map(cross, both))
-    if route is test.route:
-        relevance = [_where(chosen, pair[1], pair[0]) for pair in maps]
+    for index in test.data if route is test.route else ():
+        relevance[index] = _where(chosen, maps[index][1], maps[index][0])
     return relevance, lines, chosen
 
 
@@ -105,8 +118,7 @@ def _where(samples: Array, array: Array, other: Array | int) -> Array:
 
 def _without_highest(test: Test, inputs: Sequence[Array], relevance: list[Array]) -> list[Array]:
     """The inputs, with zeros in each sample's most relevant patches."""
-    count, rank = math.prod(test.batch), len(test.batch)
-    data = [index for index, value in enumerate(test.graph.inputs) if value.dependent]
+    count, rank, data = math.prod(test.batch), len(test.batch), test.data
     maps = [relevance[index].reshape(count, *inputs[index].shape[rank:]) for index in data]
     shapes = [(patches.default_size(each.shape[1:]),) * (each.ndim - 1) for each in maps]
     pooled = list(map(patches.pool, maps, shapes))

@@ -1,24 +1,31 @@
 """Tells which leading axes of a model's input and output count independent samples."""
 
 import math
-from collections.abc import Sequence
 
 from layerkit._graph.axes import moved_axis
 from layerkit._graph.graph import Graph, Node, Value, scan_parts
 from layerkit.relevance.engine import axes
 
 
-def batch_shape(graph: Graph, ends: Sequence[Value]) -> tuple[int, ...]:
-    """The leading axes that all of `ends` share, as far as the model keeps their entries apart."""
-    shapes = [value.shape for value in ends]
-    for rank in range(min(map(len, shapes)), 0, -1):
-        if len({shape[:rank] for shape in shapes}) == 1 and not _mixes(graph, shapes[0][:rank]):
-            return shapes[0][:rank]
-    return ()
+def batch_shape(graph: Graph) -> tuple[int, ...]:
+    """The leading axes that the output shares with an input, as far as their entries stay apart."""
+    shape = graph.outputs[0].shape
+    batches = (shape[:rank] for rank in range(len(shape), 0, -1))
+    return next((each for each in batches if _is_batch(graph, each)), ())
+
+
+def inputs_with(graph: Graph, batch: tuple[int, ...]) -> list[Value]:
+    return [x for x in graph.inputs if x.dependent and x.shape[: len(batch)] == batch]
+
+
+def _is_batch(graph: Graph, batch: tuple[int, ...]) -> bool:
+    """An input of the highest rank must have these axes: a small one may match by chance."""
+    ranks = [len(x.shape) for x in inputs_with(graph, batch)]
+    return max(len(x.shape) for x in inputs_with(graph, ())) in ranks and not _mixes(graph, batch)
 
 
 def _mixes(graph: Graph, batch: tuple[int, ...]) -> bool:
-    given = {x: set(range(len(batch))) for x in graph.inputs if x.dependent}
+    given = {x: set(range(len(batch))) for x in inputs_with(graph, batch)}
     known = axes.follow(graph, axes.parts, given)
 
     def long_axes(value: Value) -> set[int]:

@@ -7,8 +7,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from layerkit._core import arguments
-
-Shape = tuple[int, ...]
+from layerkit.relevance.patches import Shape
 
 
 def as_batch(op: str, name: str, value: ArrayLike) -> jax.Array:
