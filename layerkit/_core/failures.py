@@ -39,12 +39,13 @@ def require_between(indices: jax.Array, low: int, high: int, message: str) -> ja
         return indices
     if indices.dtype.itemsize < 4:
         indices = indices.astype(np.int32)
-    least, most = indices.min(), indices.max()
-    limits = np.iinfo(np.int32)
-    is_above = least >= max(low, np.iinfo(indices.dtype).min)
-    culprit = jnp.where(is_above, most, least).astype(np.int32)
-    holds = require(is_above & (most < min(high, limits.max)), message, culprit)
-    return jnp.where(holds, indices, limits.max)
+    # Without their signs, the offsets that are too small are too large, so one pass finds both.
+    offsets = (indices - low if low else indices).astype(f"uint{8 * indices.dtype.itemsize}")
+    worst, limits = offsets.max(), np.iinfo(np.int32)
+    holds = require(worst < min(high - low, limits.max), message, worst.astype(np.int32) + low)
+    # To `explain` this is a function of each index alone, where a `where` would be a layer.
+    floor = jnp.where(holds, np.iinfo(indices.dtype).min, limits.max).astype(indices.dtype)
+    return jnp.maximum(indices, floor)
 
 
 def _raise(message: str, culprit: Any) -> Any:
@@ -72,7 +73,7 @@ def _lower(ctx: Any, holds: Any, culprit: Any, *, message: str, on_cpu: bool) ->
     if ctx.module_context.lowering_parameters.for_export or not _runs_here(ctx):
         return [holds]
     result = jax.ShapeDtypeStruct((), bool)
-    fail = functools.partial(jax.pure_callback, functools.partial(_raise, message), result)
+    fail: Any = functools.partial(jax.pure_callback, functools.partial(_raise, message), result)
     if on_cpu:
         with contextlib.suppress(native.UnavailableError):
             call = functools.partial(native.load().call, "check", options={"message": message})

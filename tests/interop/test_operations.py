@@ -8,6 +8,7 @@ import warnings
 
 import pytest
 
+from layerkit.interop import from_torch
 from tests.support import normal
 
 torch = pytest.importorskip("torch")
@@ -17,6 +18,10 @@ from torch.nn import functional as F  # noqa: E402
 from torch.nn.utils import parametrizations, prune  # noqa: E402
 
 from tests.interop import comparison  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Using padding='same'", "ignore:LSTM with projections"
+)
 
 SIGNAL, IMAGE, VOLUME, MATRIX = (2, 4, 7), (2, 4, 5, 6), (2, 4, 3, 4, 5), (4, 6)
 INDICES = torch.tensor([[2, 0, 1], [1, 3, 0]])
@@ -445,6 +450,60 @@ def losses():
     )
 
 
+def spellings():
+    """Other names of operations, and the forms that only a decomposition or TorchScript calls."""
+    aten, weight = torch.ops.aten, torch.ones(2, 4, 2).cumsum(1)
+
+    def bits(x):
+        n = (3 * x).long()
+        return n & 5, n | 5, n ^ 5, n << 2, n >> 1
+
+    return on(
+        SIGNAL,
+        moves=lambda x: (x.swapaxes(0, 1), x.swapdims(0, 2), x.moveaxis(0, 2), aten.alias(x)),
+        joins=lambda x: (torch.concat([x, x], 1), torch.concatenate([x, x], 2)),
+        softmaxes=lambda x: (torch.special.softmax(x, 1), torch.special.log_softmax(x, 1)),
+        copies=lambda x: (x.clip(-1, 1), x.half().type_as(x), x.detach().requires_grad_()),
+        bytes=lambda x: x.detach().view(torch.int16),
+        choices=lambda x: (torch.where(x > 0, 1.0, x), torch.where(x > 0, 1.0, 2.0)),
+        bits=bits,
+        convolutions=lambda x: (
+            aten._convolution(
+                x, weight, None, [1], [0], [1], False, [0], 1, False, False, True, True
+            ),
+            aten._convolution_mode(x, weight, None, [1], "valid", [1], 1),
+        ),
+    ) | on(
+        (3, 3),
+        matrices=lambda x: (
+            x.det(),
+            x.slogdet(),
+            x.inverse(),
+            x.matrix_exp(),
+            torch.linalg.matrix_exp(x),
+        ),
+    )
+
+
+def large_constants():
+    """Smaller ones are computed by PyTorch, once."""
+    count = 5_000_000
+    makers = {
+        "arange": lambda: torch.arange(count),
+        "steps": lambda: torch.arange(1.0, count / 2, 0.5),
+        "linspace": lambda: torch.linspace(-1, 2, count),
+        "eye": lambda: torch.eye(2200, 2300).flatten(),
+        "ones": lambda: torch.ones(count),
+        "zeros": lambda: torch.zeros(count),
+        "full": lambda: torch.full((count,), 2.5),
+        "empty": lambda: torch.empty(count).fill_(2),
+        "strided": lambda: torch.empty_strided((count,), (1,)).fill_(3),
+        "permuted": lambda: torch.empty_permuted((count,), (0,)).fill_(4),
+    }
+    every = 2301 * 500
+    return on((5,), **{name: lambda x, f=f: f()[::every] * x for name, f in makers.items()})
+
+
 class SideBySide(nn.Module):
     def __init__(self, cases):
         super().__init__()
@@ -458,15 +517,51 @@ class SideBySide(nn.Module):
 SUBJECTS = [
     *(activations, elementwise, reductions, moves, padding, indexing, writes, convolutions, pools),
     *(norms, interpolation, sampling, recurrent, products, attention, parametrized, losses),
+    *(spellings, large_constants),
 ]
 
 
-@pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:LSTM with projections")
-@pytest.mark.parametrize("subject", SUBJECTS)
-def test_as_in_pytorch(subject):
+def model_of(subject):
+    """The model that holds a subject's cases, its inputs, and the cases' names."""
     torch.manual_seed(0)
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         cases = subject()
     net = comparison.randomised(SideBySide({name: case for name, (_, case) in cases.items()}))
     inputs = [normal(shape, seed=seed) for seed, (shape, _) in enumerate(cases.values())]
-    comparison.assert_matches(net, *inputs, names=list(cases))
+    return net, inputs, list(cases)
+
+
+def in_core_aten(net, inputs):
+    with warnings.catch_warnings(action="ignore"):
+        return torch.export.export(net, tuple(map(torch.tensor, inputs))).run_decompositions()
+
+
+@pytest.mark.parametrize("subject", SUBJECTS)
+def test_as_in_pytorch(subject):
+    net, inputs, names = model_of(subject)
+    comparison.assert_matches(net, *inputs, names=names)
+
+
+def core_norms():
+    """A momentum of None reads a count in Python, which a user's own export cannot."""
+    return {name: case for name, case in norms().items() if name != "cumulative"}
+
+
+def core_indexing():
+    """Making a program functional loses the write under `no_grad`."""
+    return {name: case for name, case in indexing().items() if name != "max_norm"}
+
+
+IN_CORE_ATEN = [
+    *(activations, elementwise, reductions, moves, padding, core_indexing, convolutions, pools),
+    *(interpolation, sampling, recurrent, attention, losses),
+]
+
+
+@pytest.mark.parametrize(
+    "subject", [core_norms, *(pytest.param(each, marks=pytest.mark.slow) for each in IN_CORE_ATEN)]
+)
+def test_after_run_decompositions(subject):
+    net, inputs, names = model_of(subject)
+    model = from_torch(in_core_aten(net, inputs))
+    comparison.assert_matches(net, *inputs, model=model, names=names)

@@ -4,32 +4,42 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
 from layerkit.conv3d import conv3d, conv_transpose3d
-from layerkit.interop.aten.table import Array, Result, of_each_rank, of_integers, translates
+from layerkit.interop.aten import checks
+from layerkit.interop.aten.table import Array, Result, is_integer, of_each_rank, translates
 from layerkit.interop.aten.volumes import from_volume, to_volume, triple
 
 Sizes = Sequence[int]
 
-# The kernels compute in float32, which would round integers.
-_on_kernels = functools.partial(translates, promotes=True, keeps_half=True, unless=of_integers)
+# Up to this size of a sum's terms, the kernels' rounding in float32 stays well under a half.
+_LARGEST_EXACT_SUM = 2**16
+
+_on_kernels = functools.partial(translates, promotes=True, keeps_half=True)
 
 
-def _also_complex(function: Callable[..., Array]) -> Callable[..., Array]:
+def _in_any_type(function: Callable[..., Array]) -> Callable[..., Array]:
+    """The kernels take real floats only."""
+
     @functools.wraps(function)
     def either(x: Array, weight: Array, bias: Array | None, *args: Any, **kwargs: Any) -> Array:
+        def of(*operands: Any) -> Array:
+            return function(*operands, *args, **kwargs)
+
+        if is_integer(x):
+            floats = jax.tree.map(lambda each: each.astype(jnp.float32), (x, weight, bias))
+            is_exact = of(*jax.tree.map(jnp.abs, floats)) <= _LARGEST_EXACT_SUM
+            complaint = f"a convolution of integers sums past {_LARGEST_EXACT_SUM}. Use floats."
+            return checks.provided(is_exact, jnp.round(of(*floats)), complaint)
         if not jnp.iscomplexobj(x):
-            return function(x, weight, bias, *args, **kwargs)
+            return of(x, weight, bias)
         real, imaginary = (None, None) if bias is None else (bias.real, bias.imag)
-
-        def part(x: Array, weight: Array, bias: Array | None = None) -> Array:
-            return function(x, weight, bias, *args, **kwargs)
-
         return lax.complex(
-            part(x.real, weight.real, real) - part(x.imag, weight.imag),
-            part(x.real, weight.imag, imaginary) + part(x.imag, weight.real),
+            of(x.real, weight.real, real) - of(x.imag, weight.imag, None),
+            of(x.real, weight.imag, imaginary) + of(x.imag, weight.real, None),
         )
 
     return either
@@ -42,7 +52,7 @@ def _kernel(weight: Array) -> Array:
 
 
 @_on_kernels(of_each_rank("conv{}d") + " _convolution_mode")
-@_also_complex
+@_in_any_type
 def convolve(
     x: Array,
     weight: Array,
@@ -66,7 +76,7 @@ def convolve(
 
 
 @_on_kernels(of_each_rank("conv_transpose{}d"))
-@_also_complex
+@_in_any_type
 def convolve_transposed(
     x: Array,
     weight: Array,

@@ -41,7 +41,7 @@ def embedding_renorm(table: Array, indices: Array, most: float, order: float) ->
     return jnp.where(is_used & (norms > most), table * most / (norms + 1e-7), table)
 
 
-@moves("embedding_bag _embedding_bag _embedding_bag_forward_only")
+@moves("_embedding_bag _embedding_bag_forward_only")
 def embedding_bag(
     table: Array,
     indices: Array,
@@ -51,7 +51,7 @@ def embedding_bag(
     _: bool,
     weights: Array | None,
     has_last_offset: bool,
-    padding: int | None = None,
+    padding: int,
     *,
     result: Any,
 ) -> list[Array]:
@@ -63,7 +63,7 @@ def embedding_bag(
     )
     count = len(offsets) - has_last_offset
     bags = jnp.searchsorted(offsets, jnp.arange(len(indices)), side="right") - 1
-    if padding is not None:
+    if padding >= 0:
         bags = jnp.where(indices == padding, count, bags)
     rows = embedding(table, indices, -1, scales_by_frequency).astype(widened(table.dtype))
     rows = rows if weights is None else rows * weights[:, None]
@@ -74,6 +74,14 @@ def embedding_bag(
         pooled = jax.ops.segment_sum(rows, bags, count)
         pooled = pooled / jnp.maximum(sizes, 1) if mode == _MEAN else pooled
     return [pooled, *(jnp.zeros(each.shape) for each in result[1:])]
+
+
+@moves("embedding_bag")
+def public_embedding_bag(table: Array, *args: Any, result: Any) -> list[Array]:
+    """Here a negative `padding` counts from the end, and in the other form it stands for none."""
+    padding = args[7] if len(args) > 7 else None
+    row = -1 if padding is None else padding % len(table)
+    return embedding_bag(table, *args[:7], row, result=result)  # type: ignore[call-arg]
 
 
 def _first_largest(rows: Array, bags: Array, count: int) -> Array:

@@ -157,7 +157,8 @@ def _scattered(x: Array, places: tuple[Array, ...], values: Array, method: str) 
     return getattr(x.at[places], method)(values)
 
 
-@translates("scatter", lifts_scalars=True)
+@moves("scatter.src scatter.value", lifts_scalars=True)
+@translates("scatter.reduce scatter.value_reduce", lifts_scalars=True)
 def scatter(x: Array, axis: int, indices: Array, values: Any, *, reduce: str = "set") -> Array:
     """`reduce` is `"add"` or `"multiply"`, which are also JAX's names."""
     if not indices.size:

@@ -96,13 +96,14 @@ def rms_norm(x: Array, shape: Sequence[int], scale: Optional, epsilon: float | N
 
 
 # The forms that `run_decompositions` leaves also return their statistics, for PyTorch's backward.
+# Only those of a group norm have gradients.
 
 
 def _with_statistics(
     y: Array, x: Array, axes: Sequence[int], epsilon: float, result: Sequence[Result]
 ) -> list[Array]:
     """`y`, the mean and the reciprocal deviation. XLA drops the last two if nothing reads them."""
-    x = lax.stop_gradient(x).astype(widened(x.dtype))
+    x = x.astype(widened(x.dtype))
     statistics: Any = [x.mean(axes), lax.rsqrt(x.var(axes) + epsilon), None]
     pairs = zip(statistics, result[1:], strict=False)
     return [y, *(s.reshape(r.shape) if r.size else jnp.zeros(r.shape) for s, r in pairs)]
@@ -113,7 +114,7 @@ def native_layer_norm(
     x: Array, shape: Sequence[int], scale: Optional, bias: Optional, epsilon: float, *, result: Any
 ) -> list[Array]:
     y = layer_norm(x, shape, scale, bias, epsilon, False)
-    return _with_statistics(y, x, range(-len(shape), 0), epsilon, result)
+    return _with_statistics(y, lax.stop_gradient(x), range(-len(shape), 0), epsilon, result)
 
 
 @translates("native_group_norm", keeps_half=True)
@@ -131,7 +132,8 @@ def native_group_norm(
 )
 def native_batch_norm(x: Array, *args: Any, result: Any) -> tuple[Any, ...]:
     y, *updates = batch_norm(x, *args)
-    return _with_statistics(y, x, [0, *range(2, x.ndim)], args[-1], result[0]), *updates
+    x, axes = lax.stop_gradient(x), [0, *range(2, x.ndim)]
+    return _with_statistics(y, x, axes, args[-1], result[0]), *updates
 
 
 @translates("_native_batch_norm_legit_functional", keeps_half=True)

@@ -11,6 +11,7 @@ import numpy as np
 from layerkit.interop.aten.elementwise import scaled
 from layerkit.interop.aten.random import dropout
 from layerkit.interop.aten.reductions import vector_norm
+from layerkit.interop.aten.slopes import scale_gradient
 from layerkit.interop.aten.table import Array, translates, widened
 
 
@@ -91,12 +92,21 @@ def attention(
     return output if mask is None else jnp.where(mask.any(-1, keepdims=True), output, 0)
 
 
+def _lengths(differences: Array, order: float) -> Array:
+    lengths = vector_norm(differences, order, [-1])
+    if order != math.inf:
+        return lengths
+    # Equal extremes share the gradient of a norm, but each gets the whole of a distance's.
+    ties = (jnp.abs(differences) == lengths[..., None]).sum(-1)
+    return scale_gradient(lengths, ties.astype(lengths.dtype))
+
+
 @translates("cdist _cdist_forward")
 def distances(x: Array, y: Array, order: float, _: int | None) -> Array:
-    return vector_norm(x[..., :, None, :] - y[..., None, :, :], order, [-1])
+    return _lengths(x[..., :, None, :] - y[..., None, :, :], order)
 
 
 @translates("pdist _pdist_forward")
 def pairwise_distances(x: Array, order: float) -> Array:
     first, second = np.triu_indices(len(x), 1)
-    return vector_norm(x[first] - x[second], order, [-1])
+    return _lengths(x[first] - x[second], order)

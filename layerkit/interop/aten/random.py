@@ -1,5 +1,6 @@
 """Dropout and noise. The draws are JAX's, so they match PyTorch's in distribution only."""
 
+import math
 from typing import Any
 
 import jax
@@ -31,7 +32,7 @@ def dropout(x: Array, rate: float, is_training: bool, shape: Any = None, *, key:
     if not _is_dropping(x, rate, is_training):
         return x
     if rate == 1:
-        return jnp.zeros_like(x)
+        return x * 0
     return jnp.where(_kept(key, rate, shape or x.shape), x / (1 - rate), 0)
 
 
@@ -69,6 +70,15 @@ def rrelu(x: Array, low: float, high: float, is_training: bool, _: Any, *, key: 
     if not is_training:
         return leaky_relu(x, (low + high) / 2)
     return leaky_relu(x, jax.random.uniform(key, x.shape, x.dtype, low, high))
+
+
+@translates(
+    "rrelu_with_noise_functional",
+    random_if=lambda x, noise, low, high, is_training, _: is_training,
+)
+def rrelu_and_slopes(x: Array, noise: Array, *options: Any, key: Any) -> list[Array]:
+    slopes = -rrelu(-jnp.ones_like(x), *options, key=key)
+    return [leaky_relu(x, slopes), jnp.where(x > 0, 1, slopes) if options[2] else noise]
 
 
 @translates("bernoulli")
@@ -144,13 +154,18 @@ def exponential(x: Array, rate: float, *, key: Any) -> Array:
     return jnp.maximum(draws, float(jnp.finfo(x.dtype).tiny))
 
 
+@translates("geometric")
+def geometric(x: Array, probability: float, *, key: Any) -> Array:
+    """The number of trials up to the first success."""
+    return jnp.ceil(_waits(key, x.shape, np.float32) / -math.log1p(-probability))
+
+
 @translates("randint.low randint_like.low_dtype")
 def randint(*args: Any, key: Any, result: Result) -> Array:
     """Its arguments are two bounds, with a shape after them or a tensor before them."""
     low, high = (each for each in args if isinstance(each, int))
     dtype = result.dtype if result.dtype == np.int64 else np.dtype(np.int32)
-    # JAX cannot take a bound one past the type's end, so draw below the last value and shift.
-    return jax.random.randint(key, result.shape, low - 1, high - 1, dtype) + 1
+    return jax.random.randint(key, result.shape, low, high, dtype)
 
 
 @translates("randint.default randint_like.default")

@@ -126,7 +126,10 @@ def cast(value: Any, dtype: Any) -> Array:
     if x.dtype == dtype:
         return x
     if jnp.iscomplexobj(x) and not jnp.issubdtype(dtype, jnp.complexfloating):
-        x = x != 0 if dtype == np.bool_ else x.real
+        x = x != 0 if np.dtype(dtype) == bool else x.real
+    if x.dtype == bool and jnp.issubdtype(dtype, jnp.floating):
+        # XLA would turn a product with it into a choice, in which NaN times zero is zero.
+        x = x.astype(np.int8)
     is_narrow = jnp.issubdtype(dtype, jnp.integer) and np.dtype(dtype).itemsize < 4
     # JAX would stop at the ends of the type, and PyTorch wraps around.
     return (x.astype(np.int32) if is_narrow and is_float(x) else x).astype(dtype)

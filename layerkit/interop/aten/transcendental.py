@@ -42,22 +42,33 @@ for _name, _function in {
     translates(_name, promotes=True)(unary(_function))
 
 
-def _exact_at_powers(logarithm: Callable[[Array], Array], base: float) -> Callable[[Array], Array]:
-    """JAX scales the natural logarithm, which makes `log2(8192)` a little less than 13."""
-
-    def function(x: Array) -> Array:
-        if jnp.iscomplexobj(x):
-            return logarithm(x)
-        most = math.floor(-math.log(jnp.finfo(x.dtype).tiny, base))
-        whole = jnp.round(logarithm(x))
-        whole = jnp.where(jnp.abs(whole) < most, whole, 0)
-        return whole + logarithm(x / jnp.power(base, whole))
-
-    return unary(with_slopes(function, lambda x, _: [1 / (x * math.log(base))]))
+def _snapped(logarithm: Callable[[Array], Array], base: float, x: Array) -> Array:
+    """JAX scales the natural logarithm, which makes `log2(8192)` a bit or two less than 13."""
+    y = logarithm(x)
+    whole = jnp.round(y)
+    return jnp.where(jnp.abs(y - whole) <= 1.5 * jnp.finfo(x.dtype).eps * jnp.abs(whole), whole, y)
 
 
-translates("log2", promotes=True)(_exact_at_powers(jnp.log2, 2.0))
-translates("log10", promotes=True)(_exact_at_powers(jnp.log10, 10.0))
+def _from_nearest_power(logarithm: Callable[[Array], Array], base: float, x: Array) -> Array:
+    """It is ten times as slow, and right for the neighbours of a power too."""
+    most = math.floor(-math.log(jnp.finfo(x.dtype).tiny, base))
+    whole = jnp.round(logarithm(x))
+    whole = jnp.where(jnp.abs(whole) < most, whole, 0)
+    return whole + logarithm(x / jnp.power(base, whole))
+
+
+def _logarithm(method: Callable[..., Array], plain: Any, base: float) -> Callable[[Array], Array]:
+    of_real = with_slopes(
+        functools.partial(method, plain, base), lambda x, _: [1 / (x * math.log(base))]
+    )
+    return lambda x: plain(x) if jnp.iscomplexobj(x) else of_real(x)
+
+
+for _base, _function in ((2, jnp.log2), (10, jnp.log10)):
+    _exactly = _logarithm(_from_nearest_power, _function, float(_base))
+    translates(f"log{_base}", promotes=True, exactly=_exactly)(
+        _logarithm(_snapped, _function, float(_base))
+    )
 
 
 def _angle_slopes(y: Array, x: Array, _: Array) -> tuple[Array, Array]:
@@ -111,7 +122,9 @@ def _power_slopes(x: Array, exponent: Array, y: Array) -> tuple[Array, Array]:
 
 def _float_power(x: Array, exponent: Array) -> Array:
     y = jnp.power(x, exponent)
-    return jnp.where((x == 0) & (exponent.real > 0), 0, y) if jnp.iscomplexobj(x) else y
+    if not jnp.iscomplexobj(x):
+        return y
+    return jnp.where(x == 0, jnp.where(exponent.real > 0, 0, jnp.nan), y)
 
 
 def _integer_power(x: Any, exponent: Array) -> Array:
