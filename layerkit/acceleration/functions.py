@@ -57,16 +57,14 @@ def accelerate(function: Function) -> Function:
             f"accelerate: function is a bound {type(owner).__name__} that may change its "
             "variables. Accelerate the apply of the outermost module."
         )
+    torch_modules.refuse_module("accelerate", function)
     result: Any
     if _is_keras(owner):
         from layerkit.acceleration import keras_models
 
-        is_method = owner is not function
-        return (keras_models.accelerated_method if is_method else keras_models.accelerated)(
-            function
-        )
-    torch_modules.refuse_module("accelerate", function)
-    if isinstance(function, nnx.Pytree):
+        make = keras_models.accelerated if owner is function else keras_models.accelerated_method
+        result = make(function)
+    elif isinstance(function, nnx.Pytree):
         result = twins.with_attributes(_accelerated_class(type(function)), vars(function))
     elif _is_function(function):
 

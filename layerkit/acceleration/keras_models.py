@@ -5,6 +5,8 @@ so the casts, checks and scopes around it stay Keras's own. This file is importe
 Keras model, since layerkit does not depend on Keras.
 """
 
+# mypy: disable-error-code="import-untyped"
+
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -29,7 +31,8 @@ def accelerated(layer: Any) -> Any:
             f"accelerate: function is a Keras model on {keras.backend.backend()!r}. "
             "Set KERAS_BACKEND=jax before Keras is imported."
         )
-    return twins.with_attributes(_twin_class(type(layer)), vars(layer))
+    original: Any = type(layer)
+    return twins.with_attributes(_twin_class(original), vars(layer))
 
 
 def accelerated_method(method: Any) -> Callable[..., Any]:

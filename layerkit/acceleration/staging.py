@@ -32,7 +32,7 @@ def stage(graph: Graph, arrays: Sequence[Any], original: Callable[[], list[Any]]
 
     def faster() -> list[jax.Array]:
         # `checkify` cannot look for NaN inside a kernel, but it reads equations whose results are
-        # never used. Without `checkify`, JAX drops these before it compiles.
+        # never used. Without `checkify`, the compiler drops these.
         if any(node.equations[0].effects for node in graph.nodes):
             _run_without_effects(graph, arrays)
         else:

@@ -333,6 +333,9 @@ class Program:
         for index, step in enumerate(self.steps, 1):
             readers = sum(index in each.sources for each in self.steps) + (index in self.outputs)
             layers["fused"] += "norm scaling" in step.layers and readers == 1
+        # Resizes in a row may be joined into one.
+        for name in ("linear resize", "nearest resize"):
+            layers[name] = min(layers[name], 1)
         return layers
 
     def arguments(self):

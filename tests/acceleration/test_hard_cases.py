@@ -167,6 +167,12 @@ def test_shifts_that_cancel_exactly(function, x, a, b, expected):
     assert (accelerate(function)(*args) == expected).all()
 
 
+@pytest.mark.parametrize("size", [2.0**80, 2.0**-80])
+def test_scales_whose_product_is_out_of_range(size):
+    ours = accelerate(lambda x, a, b: (x - b) * a * a)(X / size, per_channel(size), per_channel(0))
+    assert_equal(np.asarray(ours), X * size)
+
+
 def test_a_scale_and_a_shift_after_a_norm_are_still_folded():
     def function(x, s):
         return conv(nn.relu((jax.nn.standardize(x, (1, 2)) * s + s) * (1 + s) - s))

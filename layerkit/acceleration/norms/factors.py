@@ -7,11 +7,20 @@ from layerkit._graph.graph import Node, Value
 
 # A norm's gain is made from its variance in fewer equations than this.
 _MOST_EQUATIONS = 24
+# A factor of up to this size moves a gain by little, beside the range of float32.
+_MODEST = 2**10
 
 
 def has_root(factor: Value) -> bool:
     """Whether it is made from a square root, as a norm's gain is from a variance."""
     return any(map(patterns.is_root, _history(factor)))
+
+
+def keeps_range(factor: Value) -> bool:
+    """Whether it is a modest number, or made from a statistic, by which a norm scales to size."""
+    sources = (factor, *(operand for node in _history(factor) for operand in node.inputs))
+    is_statistic = has_root(factor) or any(value.made_by("reduce_sum") for value in sources)
+    return is_statistic or 1 / _MODEST <= abs(numbers.literal(factor) or 0) <= _MODEST
 
 
 def is_bounded(factor: Value, *, divides: bool) -> bool:

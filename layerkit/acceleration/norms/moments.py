@@ -65,9 +65,8 @@ def find(graph: Graph) -> Iterator[Replacement]:
         if not means or not any(each.name in ("sqrt", "rsqrt", "pow") for each in later):
             continue
         # Squares around a mean hold its rounding already.
-        is_rounded = any(
-            centre.producer in _followers(mean, readers) for centre in inputs[1:] for mean in means
-        )
+        centres = {value.producer for value in inputs[1:]}
+        is_rounded = any(centres.intersection(_followers(mean, readers)) for mean in means)
         nodes = [node for node in nodes if is_rounded or is_mean(node)]
         if nodes and key not in found:
             found[key] = _Moments(tuple(sorted(axes)))

@@ -66,8 +66,9 @@ def _foldable_parts(run: dict[Node, _Step]) -> Iterator[dict[Node, _Step]]:
     """Cuts a run wherever a fold into `(x − centre)·gain + shift` would cost more than rounding.
 
     A shift may cancel `x` exactly, and the next step would magnify the rounding of a folded one.
-    So a part has one shift, then scales, then another shift. Only a division by a deviation, whose
-    result is rounded in any case, may be followed by any shifts and bounded scales.
+    The product of two scales may overflow. So a part has a shift, a scale and another shift. Only a
+    division by a deviation, whose result is rounded and of a known size, may be followed by any
+    number of shifts and bounded scales.
     """
     part: dict[Node, _Step] = {}
     moves: dict[Node, _Step] = {}
@@ -75,23 +76,32 @@ def _foldable_parts(run: dict[Node, _Step]) -> Iterator[dict[Node, _Step]]:
         if step.small is None:
             moves[node] = step
             continue
-        shifts = [not each.scales for each in part.values() if each.small is not None]
-        is_complete = any(shifts[1:]) or (shifts == [True] and not step.scales)
-        if is_complete and not (any(map(_is_rounded, part.items())) and _is_bounded(node, step)):
+        if not _can_follow(part, node, step):
             yield part
             part = {}
         part, moves = part | moves | {node: step}, {}
     yield part
 
 
-def _is_rounded(item: tuple[Node, _Step]) -> bool:
-    node, step = item
-    return step.scales and factors.has_root(node.inputs[step.small or 0])
+def _can_follow(part: dict[Node, _Step], node: Node, step: _Step) -> bool:
+    scales = [_small(n, s) for n, s in part.items() if s.scales]
+    if any(map(factors.has_root, scales)) and _is_bounded(node, step):
+        return True
+    shifts = [not each.scales for each in part.values() if each.small is not None]
+    if not step.scales:
+        return not (shifts and shifts[-1])
+    scales.append(_small(node, step))
+    return not any(shifts[1:]) and sum(not factors.keeps_range(each) for each in scales) < 2
+
+
+def _small(node: Node, step: _Step) -> Value:
+    assert step.small is not None
+    return node.inputs[step.small]
 
 
 def _is_bounded(node: Node, step: _Step) -> bool:
     divides = step.name == "div"
-    return not step.scales or factors.is_bounded(node.inputs[step.small or 0], divides=divides)
+    return not step.scales or factors.is_bounded(_small(node, step), divides=divides)
 
 
 def _replacement(run: dict[Node, _Step]) -> Replacement | None:
