@@ -20,7 +20,7 @@ SCANS, PATCH = 50, 2
 LEAST_ACCURACY, LEAST_DICE = 0.9, 0.8
 LEAST_HITS = 0.8
 # The design of the default was settled on networks with seeds below this.
-FIRST_SEED = 1000
+FIRST_SEED = 2000
 CANDIDATES = {
     "No options": None,
     **{

@@ -27,8 +27,8 @@ class Composite:
         weights too; `"cp_lrp"` (Ali et al. 2022) takes them as constants.
       deviation: how a norm over positions, such as an instance or a group norm, treats its
         standard deviation. `"constant"` gives it no relevance, and `"gradient"` passes relevance
-        through it. `"measured"` makes both maps, and keeps for each sample the one that does
-        better in a deletion test.
+        through it, with a fifth of each `Gamma`'s `γ`. `"measured"` makes both maps, and keeps for
+        each sample the one that does better in a deletion test.
       stabilizer: the `ε` of sums, means and attention.
 
     Examples:

@@ -116,7 +116,8 @@ def explain(
         plan = grouping.group_model(graph, composite)
         route = find_route(plan, start_at, stop_at, through)
         exact = assignment.assign(plan, given)
-        settings = forward.Settings(dtype, exact, composite.stabilizer, account == "arrays")
+        passes = any(layer.kind == "norm" and layer.rule == "gradient" for layer in plan.layers())
+        settings = forward.Settings(dtype, exact, composite.stabilizer, account == "arrays", passes)
 
         first, last = route.first, route.last
         # The values of the output and of its logits.
@@ -146,8 +147,6 @@ def explain(
         needed = Graph(graph.inputs, graph.nodes, [begin, logits])
         needed.prune()
         test = deletion.plan_test(needed, plan, route)
-        if composite.deviation == "measured":
-            settings = settings._replace(through_deviation=False)
 
         def run(arrays: Any, choose_start: meshes.Start) -> tuple[Any, ...]:
             inputs, masks = arrays

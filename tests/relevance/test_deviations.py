@@ -22,7 +22,7 @@ from jax.test_util import check_grads
 import layerkit
 from layerkit.conv3d import sliding_window
 from layerkit.interop import from_torch
-from layerkit.relevance import Composite, Epsilon, explain
+from layerkit.relevance import Composite, Epsilon, Gamma, explain
 from tests.relevance.oracles import explained
 from tests.support import assert_close, normal
 
@@ -32,8 +32,8 @@ MEASURED = Composite(conv=Epsilon(0), dense=Epsilon(0), stabilizer=0)
 RULES = dataclasses.replace(MEASURED, deviation="gradient")
 
 
-def conv(x):
-    return layerkit.conv3d.conv3d(x, KERNEL, padding="SAME")
+def conv(x, kernel=KERNEL):
+    return layerkit.conv3d.conv3d(x, kernel, padding="SAME")
 
 
 def by_hand(x, axes=SPACE, held=False):
@@ -114,6 +114,18 @@ def test_only_a_deviation_over_positions_can_count(axes, deviation):
     held = deviation == "constant" or axes == (4,)
     assert_close(result.relevance, gradient_times_input(lambda x: model(x, held)), 1e-3)
     assert result.through_deviation is None
+
+
+def test_gamma_is_weaker_where_the_deviation_counts():
+    def run(model, **options):
+        rules = Composite(conv=Gamma(1.0), dense=Epsilon(0), stabilizer=0, **options)
+        return explained(model, X, rules=rules)
+
+    result = run(lambda x: conv(by_hand(x)), deviation="gradient")
+    expected = Gamma(0.2)(conv, by_hand(X), KERNEL, None, result.start)
+    assert_close(result.layers[-2].relevance, expected, 1e-3)
+    expected = Gamma(1.0)(conv, X, KERNEL, None, conv(X))
+    assert_close(run(conv, deviation="gradient").relevance, expected, 1e-3)
 
 
 def channels_first(x):

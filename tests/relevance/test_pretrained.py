@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from benchmarks import faithfulness, pretrained
+from benchmarks import faithfulness, pretrained, side_by_side
 from examples import explain_next_word, explain_sentiment
 
 
@@ -43,3 +43,8 @@ def test_distilgpt2_rests_its_next_word_on_the_start_of_the_name():
 def test_the_default_is_faithful(name, least):
     ranking = faithfulness.score_default(pretrained.TASKS[name](), references=False)
     assert ranking.scores["explain"].mean() >= least
+
+
+@pytest.mark.slow
+def test_the_vits_map_lies_on_the_photograph_of_its_class():
+    assert side_by_side.shares(pretrained.vit_b16()).mean() >= 0.75

@@ -283,12 +283,12 @@ def test_bad_arguments(call, message):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(5))
-def test_the_first_composite_finds_a_planted_burst_about_as_often_as_any(seed):
+def test_the_default_and_the_first_composite_find_a_burst_about_as_often_as_any(seed):
     from benchmarks import bursts
 
     outcome = bursts.run(seed)
     assert outcome.accuracy >= 90
     rates = np.array(list(outcome.hits.values()))
-    assert np.all(rates[0] >= rates.max(0) - 5)
+    assert np.all(np.minimum(rates[0], outcome.hits[DEFAULT]) >= rates.max(0) - 5)
     # Or else any choice would do.
     assert rates[0, 1] >= outcome.hits["epsilon_plus()"][1] + 15

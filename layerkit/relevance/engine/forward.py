@@ -39,7 +39,7 @@ class Settings(NamedTuple):
     exact: Container[Value]
     stabilizer: float
     keeps_arrays: bool
-    through_deviation: Array | bool = True
+    through_deviation: Array | bool = False
 
 
 class Values(Evaluation):

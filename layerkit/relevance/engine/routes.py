@@ -66,7 +66,8 @@ def find_route(plan: Plan, start_at: Any, stop_at: Any, through: Mapping[str, An
 
 def whole_route(plan: Plan, first: Layer | None) -> Route:
     """From `first`, or else the logits, to the model's inputs. It may hold a refusal."""
-    return Route(first, [_leg(plan, first and _Stop(first, "start_at", first.name), None)])
+    above = _Stop(first, "start_at", first.name) if first else None
+    return Route(first, [_leg(plan, above, None)])
 
 
 def _leg(plan: Plan, above: _Stop | None, below: _Stop | None) -> Leg:

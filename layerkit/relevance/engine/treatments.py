@@ -4,6 +4,7 @@ Each function takes the layer's own description, then the forward values and the
 layer's outputs. It returns the relevance at the layer's inputs.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -49,6 +50,7 @@ def weighted(
 ) -> Arrays:
     """Without `folds_input`, relevance passes through a scale and shift before the layer."""
     exact = not rules.tolerates_inexact_zeros(rule)
+    rule = _beside_deviations(rule, values.settings.through_deviation)
 
     def linear(x: Array, kernel: Array) -> Array:
         operands = [
@@ -85,6 +87,18 @@ def weighted(
     axes = folding.sample_axes(chain.product) if chain.by_sample else None
     result = _for_each_sample(cross, operand, output, axes) if axes else cross(operand, output)
     return [folding.undo_moves(chain.moves, chain.padded(result))]
+
+
+def _beside_deviations(rule: rules.Rule, through: Array | bool) -> rules.Rule:
+    """`Gamma` keeps a fifth of its `γ` where relevance passes `through` the norms' deviations.
+
+    A deviation's relevance nearly cancels its signal's, and the evidence is in what remains. The
+    usual `γ` shifts the two by more than that, and can flip the map's sign.
+    """
+    if type(rule) is not rules.Gamma or through is False:
+        return rule
+    gamma: Any = rule.gamma / 5 if through is True else rule.gamma / jnp.where(through, 5.0, 1.0)
+    return dataclasses.replace(rule, gamma=gamma)
 
 
 def _for_each_sample(

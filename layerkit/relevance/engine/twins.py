@@ -68,8 +68,9 @@ def from_bodies(graph: Graph, node: Node, wanted: set[Value], logits: Logits, fi
         add_operand(node, place, outer, inner)
     for index, twin in zip(indices[::-1], reversed(made.values()), strict=True):
         at = len(places) if index < len(places) else len(node.outputs)
-        for owner, value in zip((node, *node.bodies), (twin, *outputs[index]), strict=True):
-            owner.outputs.insert(at, value)
+        node.outputs.insert(at, twin)
+        for each, value in zip(node.bodies, outputs[index], strict=True):
+            each.outputs.insert(at, value)
     for each in node.bodies:
         each.prune()
     return made
