@@ -89,7 +89,7 @@ class TorchModule(Submodule):
             _check_settings(name, module, exporter)
         modes = tuple(map(_is_training, modules.values()))
         call, inputs = exporter.prepare(modes, weights, args, kwargs)
-        call.check()
+        exporter.check(call)
         output, updates = call(weights, inputs, self._key() if call.is_random else None)
         for name, value in updates.items():
             try:

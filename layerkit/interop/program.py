@@ -92,7 +92,7 @@ class Program:
                 if isinstance(step, Write):
                     tensors[step.target].write(read(step.value), step.has_gradient)
                 elif isinstance(step, SetData):
-                    tensors[step.target] = tensors[step.value].in_place_of(tensors[step.target])
+                    tensors[step.target] = tensors[step.value].detached(read(step.target))
                 elif isinstance(step, SetDerivative):
                     tensors[step.target].set_derivative(read(step.value))
                 elif step.is_view:

@@ -35,8 +35,9 @@ class Tensor:
     """The base itself, or `view` of the tensor `parent`.
 
     Attributes:
-      operations: the names of all views between the base and this tensor.
-      gradient_to: the tensor whose place this one took through `.data`. It gets the gradient.
+      operations: the names of the views since the base, or since the nearest detached tensor.
+      is_detached: it shares its parent's memory, but has a history of its own.
+      history: then, an array whose derivative is this tensor's. None stands for zero.
     """
 
     base: Base
@@ -44,40 +45,44 @@ class Tensor:
     view: Callable[[Any], Any] = lambda value: value
     operations: frozenset[str] = frozenset()
     is_detached: bool = False
-    gradient_to: Any = None
+    history: Any = None
     value: Any = None
     version: int = -1
 
     def viewed(self, name: str, view: Callable[[Any], Any], has_gradient: bool) -> "Tensor":
-        is_detached = self.is_detached or not has_gradient
-        return Tensor(self.base, self, view, self.operations | {name}, is_detached)
+        tensor = Tensor(self.base, self, view, self.operations | {name})
+        return tensor if has_gradient else tensor.detached()
 
-    def in_place_of(self, other: "Tensor") -> "Tensor":
-        """What `other` is after `other.data = self`."""
-        return Tensor(self.base, self, operations=self.operations, gradient_to=other.read())
+    def detached(self, history: Any = None) -> "Tensor":
+        return Tensor(self.base, self, is_detached=True, history=history)
 
     def read(self) -> Any:
         if self.version != self.base.version:
             value = self.view(self.parent.read() if self.parent else self.base.value)
-            if self.gradient_to is not None and _is_inexact(value):
-                value = unrecorded(self.gradient_to, value)
-            self.value = lax.stop_gradient(value) if self.is_detached else value
-            self.version = self.base.version
+            if self.is_detached:
+                has_history = self.history is not None and _is_inexact(value)
+                value = unrecorded(self.history, value) if has_history else lax.stop_gradient(value)
+            self.value, self.version = value, self.base.version
         return self.value
 
     def write(self, value: jax.Array, has_gradient: bool) -> None:
-        old = self.base.value
-        if widths.is_wide(value) and old.dtype == np.int32:
+        """The gradient of `value` goes no further than the nearest detached tensor."""
+        root = self
+        while root.parent and not root.is_detached:
+            root = root.parent
+        if widths.is_wide(value) and self.base.value.dtype == np.int32:
             with widths.allowing(value):
-                old = self.base.value = old.astype(value.dtype)
+                self.base.value = self.base.value.astype(value.dtype)
             self.base.version += 1
+        old = root.read()
         with widths.allowing(old, value):
-            new = self._scattered(value) if self.parent else value.astype(old.dtype)
-        if self.is_detached or not has_gradient:
-            new = unrecorded(old, new) if _is_inexact(old) else new
-        else:
-            self.gradient_to = None
-        self.base.value, self.base.is_written = new, True
+            new = value.astype(old.dtype) if root is self else self._scattered(root, value)
+        if root.parent:
+            root.history = new if has_gradient else root.history
+            root.parent.write(new, has_gradient=False)
+            return
+        self.base.value = unrecorded(old, new) if _is_inexact(old) and not has_gradient else new
+        self.base.is_written = True
         self.base.version += 1
 
     def set_derivative(self, value: jax.Array) -> None:
@@ -85,14 +90,16 @@ class Tensor:
         if self.parent is None:
             self.base.value = value
             self.base.version += 1
-        self.value, self.version, self.is_detached = value, self.base.version, False
+        self.value, self.version, self.history = value, self.base.version, value
 
-    def _from_base(self, value: Any) -> Any:
-        return self.view(self.parent._from_base(value)) if self.parent else value
+    def _from(self, root: "Tensor", value: Any) -> Any:
+        if self is root or self.parent is None:
+            return value
+        return self.view(self.parent._from(root, value))
 
-    def _scattered(self, value: jax.Array) -> jax.Array:
-        """The base with `value` in the entries that this view picks."""
-        base = self.base.value
+    def _scattered(self, root: "Tensor", value: jax.Array) -> jax.Array:
+        """`root` with `value` in the entries that this view picks."""
+        base = root.read()
         if REINTERPRETING in self.operations:
             raise NotImplementedError(
                 "from_torch: the source writes through a view(dtype) of a tensor. Compute a new "
@@ -101,7 +108,7 @@ class Tensor:
         value = value.astype(self.read().dtype)
         if not _is_inexact(base):
             # Only floats can be transposed. So view each entry's position, to see where values go.
-            places = self._from_base(jnp.arange(base.size).reshape(base.shape))
+            places = self._from(root, jnp.arange(base.size).reshape(base.shape))
             return base.ravel().at[places].set(value).reshape(base.shape)
 
         # A view's transpose puts the entries back. One may pick a complex number's real part.
@@ -109,7 +116,7 @@ class Tensor:
             return lax.complex(*jnp.unstack(parts)) if jnp.iscomplexobj(base) else parts
 
         old, value = _parts(base), _parts(value)
-        put_back = jax.linear_transpose(lambda x: _parts(self._from_base(like_base(x))), old)
+        put_back = jax.linear_transpose(lambda x: _parts(self._from(root, like_base(x))), old)
         (new,), may_overlap = put_back(value), not self.operations.isdisjoint(_OVERLAPPING)
         if value.size == old.size and not may_overlap:
             return like_base(new)

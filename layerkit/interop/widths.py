@@ -16,13 +16,19 @@ import numpy as np
 from layerkit._core.failures import require
 
 _ARITHMETIC = """add sub rsub mul pow square bitwise_left_shift __lshift__ sum nansum prod cumsum
-    cumprod matmul mm bmm mv dot addmm addmv baddbmm addbmm einsum linear scatter scatter_add
-    scatter_reduce index_add index_put"""
+    cumprod scatter scatter_add scatter_reduce index_add index_put"""
+_PRODUCTS = "matmul mm bmm mv dot addmm addmv baddbmm addbmm einsum linear"
 _CASTS = "to _to_copy type_as copy prims::convert_element_type"
 _OTHERS = """div floor_divide remainder fmod neg abs sign bitwise_and __and__ bitwise_or __or__
     bitwise_xor __xor__ bitwise_not bitwise_right_shift __rshift__ eq ne lt le gt ge clamp clip
-    clamp_min clamp_max maximum minimum amax amin max min where masked_fill fill full full_like
+    clamp_min clamp_max maximum minimum amax amin where masked_fill fill full full_like
     new_full scalar_tensor arange constant clone detach getitem cat stack"""
+_SAME = {
+    "max.default": "amax",
+    "min.default": "amin",
+    "max.other": "maximum",
+    "min.other": "minimum",
+}
 _GROWING = frozenset(_ARITHMETIC.split())
 _EXACT = frozenset(f"{_ARITHMETIC} {_CASTS} {_OTHERS}".split())
 _INT32, _INT64 = np.iinfo(np.int32), np.iinfo(np.int64)
@@ -49,25 +55,39 @@ def narrowed(x: Any, name: str) -> Any:
     with jax.enable_x64(True):
         result = x.astype(np.int32)
         fits = (result == x).all()
-    holds = require(fits, f"from_torch: {name} does not fit in int32. {REMEDY}")
-    return jnp.where(holds, result, _INT32.min)
+    return _provided(fits, result, name)
 
 
 def run(name: str, apply: Callable[..., Any], args: Any, result: Any, *, is_view: bool) -> Any:
     """`apply(args, result)`, in the width that it needs. `result` has PyTorch's own types."""
     if has_x64():
         return apply(args, result)
-    name, operands = name.partition(".")[0], jax.tree.leaves(args)
+    name = _SAME.get(name, name).partition(".")[0]
+    operands = jax.tree.leaves(args)
     has_wide = any(map(is_wide, operands))
     if not ((name in _EXACT or is_view) and (has_wide or _may_grow(name, operands, result))):
         args = (
             jax.tree.map(lambda x: narrowed(x, f"an operand of {name}"), args) if has_wide else args
         )
-        return apply(args, jax.tree.map(_canonical, result))
+        value = apply(args, jax.tree.map(_canonical, result))
+        is_product = name in _PRODUCTS.split() and result.dtype == np.int64
+        return _checked_in_floats(name, value, apply, args) if is_product else value
     result = jax.tree.map(lambda x: x if x.dtype == np.int64 else _canonical(x), result)
     with jax.enable_x64(True):
         wide = jax.tree.map(lambda x: x.astype(np.int64) if _is_int32(x) else x, args)
         return apply(args if is_view else wide, result)
+
+
+def _checked_in_floats(name: str, value: jax.Array, apply: Callable[..., Any], args: Any) -> Any:
+    """JAX cannot map a wide matrix product. One in int32 is right if its true value fits."""
+    floats = jax.tree.map(lambda x: x.astype(np.float32) if _is_int32(x) else x, args)
+    rough = apply(floats, jax.ShapeDtypeStruct(value.shape, np.float32))
+    return _provided((jnp.abs(rough - value) < 2.0**31).all(), value, f"the result of {name}")
+
+
+def _provided(fits: jax.Array, x: jax.Array, name: str) -> jax.Array:
+    holds = require(fits, f"from_torch: {name} does not fit in int32. {REMEDY}")
+    return jnp.where(holds, x, _INT32.min)
 
 
 def _canonical(result: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:

@@ -406,6 +406,12 @@ def replaced_head():
     model(X)
 
 
+class Odd(nn.Parameter):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        return nn.Parameter.__torch_function__(func, types, args, kwargs or {})
+
+
 ERRORS = {
     "source is a OrderedDict.*load_torch": lambda: from_torch(small_net().state_dict(), X),
     "convert that part": lambda: from_torch(nn.Sequential(nn.ReLU()), X)[0](X),
@@ -414,6 +420,9 @@ ERRORS = {
     r"shape \[\][^$]*missing 1 required": lambda: from_torch(nn.ReLU()),
     "torch.where or torch.cond": lambda: from_torch(Calling(lambda _, x: x if x.sum() else -x), X),
     "argument is a set": lambda: from_torch(nn.ReLU(), {1}),
+    "is a Odd, which has operations": lambda: from_torch(
+        Calling(lambda _, x: x, odd=Odd(torch.ones(1))), X
+    ),
     "cannot copy": lambda: from_torch(Calling(lambda _, x: x, lock=threading.Lock()), X),
     "0.weight .*Edit the PyTorch model": replaced_head,
     "has no stream": lambda: from_torch(Calling(lambda _, x, p: torch.dropout(x, p, True)), X, 0.0)(

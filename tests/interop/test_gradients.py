@@ -80,6 +80,7 @@ def test_frozen_parameters_keep_their_bits(kind):
 def test_a_forward_may_write_to_a_frozen_parameter():
     def forward(m, x):
         m.teacher.weight.mul_(0.9).add_(0.1 * m.fc.weight.detach())
+        torch._foreach_lerp_([m.teacher.bias], [m.fc.bias.detach()], 0.1)
         return m.fc(x) - m.teacher(x)
 
     assert_matches(with_layer(forward, teacher=nn.Linear(4, 4).requires_grad_(False)), X)
@@ -131,6 +132,54 @@ def test_every_way_to_stop_a_gradient():
         "sets requires_grad": with_layer(sets_requires_grad),
     }
     side_by_side(cases, X)
+
+
+def test_a_detached_tensor_starts_a_history_of_its_own():
+    def accumulated(m, x):
+        loss = torch.tensor(0.0)
+        for row in x:
+            loss += m.fc(row).square().mean()
+        return loss
+
+    def adapted(m, x):
+        h = m.fc(x)
+        y = h.detach()
+        y += m.other(x)
+        return y * 2, h * 3
+
+    def with_a_token(m, x):
+        y = m.fc(x)[1:].detach()
+        y[0] = m.other.bias
+        return y
+
+    def parts_under_no_grad(m, x):
+        h = m.fc(x)
+        with torch.no_grad():
+            first, second = h.chunk(2, 1)
+
+        return first * second, h
+
+    ways = accumulated, adapted, with_a_token, parts_under_no_grad
+    side_by_side({way.__name__: with_layer(way, other=nn.Linear(4, 4)) for way in ways}, X)
+
+
+def test_preprocessing_that_autograd_would_bar():
+    def forward(m, x):
+        x = x.clone()
+        for row in x:
+            row.sub_(1).div_(2)
+        return m.fc(torch.mul(x, 3, out=torch.empty_like(x)))
+
+    same = with_layer(lambda m, x: m.fc((x - 1) / 2 * 3))
+    assert_matches(same, X, model=from_torch(with_layer(forward), X))
+
+
+def test_a_function_inside_cond_is_refused():
+    def forward(m, x):
+        return torch.cond(x.sum() > 0, lambda h: reverse(h, 1.0) * 2, torch.neg, (m.fc(x),))
+
+    with pytest.raises(NotImplementedError, match=r"inside torch.cond"):
+        gradient(from_torch(with_layer(forward), X))
 
 
 def test_autograd_inside_a_forward_gets_the_true_cause():
@@ -308,6 +357,9 @@ NO_DERIVATIVE = {
     "InPlace .* overwrites a view": lambda: with_layer(in_place_in_a_view),
     "Recomputing .* autograd has saved": lambda: with_layer(
         lambda m, x: Recomputing.apply(m.fc(x))
+    ),
+    "unfreezes fc": lambda: changed(
+        lambda m: m.fc.bias.requires_grad_(False), lambda m, x: m.fc.requires_grad_()(x)
     ),
     "used before the hook": lambda: with_layer(late_hook),
     "hook on a grad_fn": lambda: with_layer(hook_on_a_node),

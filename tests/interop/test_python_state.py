@@ -2,9 +2,14 @@
 
 import collections
 import concurrent.futures
+import dataclasses
+import functools
 import itertools
+import logging
+import pickle
 import random
 import threading
+import weakref
 
 import jax
 import numpy as np
@@ -248,7 +253,29 @@ class Counting(nn.Module):
         return x * self.state
 
 
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    state: int = 0
+
+
+def in_a_slot(m, x):
+    m.held.state += 1
+    return x * m.held.state
+
+
+def first_weights(m, x):
+    m.state = m.fc.weight.detach().clone() if m.state is None else m.state
+    return x @ (m.fc.weight - m.state)
+
+
+def plain_statistics(m, x):
+    return nn.functional.batch_norm(x, m.state, m.variance, training=m.training)
+
+
 STATEFUL = {
+    "slot": lambda: Calling(in_a_slot, held=Slotted()),
+    "first weights": lambda: Calling(first_weights, fc=nn.Linear(4, 4), state=None),
+    "statistics": lambda: Calling(plain_statistics, state=torch.zeros(4), variance=torch.ones(4)),
     "hidden state": lambda: Calling(hidden_state, gru=nn.GRU(4, 2), state=None),
     "in place": lambda: Calling(state_in_place, state=torch.zeros(4)),
     "queue": lambda: Calling(state_in_a_list, state=[]),
@@ -260,7 +287,7 @@ STATEFUL = {
     "read in eval mode": lambda: Calling(read_in_eval_mode, state=1.0),
     "empty buffer": with_empty_buffer,
     "on a weight": lambda: Calling(on_a_weight, fc=nn.Linear(4, 2)),
-    "iterator": lambda: Calling(lambda m, x: x * next(m.state), state=itertools.count()),
+    "iterator": lambda: Calling(lambda m, x: x * next(m.state), state=itertools.cycle([1, 2])),
     "NumPy": lambda: Calling(lambda m, x: x * np.add(m.state, 1, m.state)[0], state=np.zeros(1)),
     "closure": in_a_closure,
     "global": lambda: Calling(in_a_global),
@@ -311,6 +338,10 @@ def keeps_records(m, x):
     m.calls += 1
     m.total = m.total + x.detach().sum()
     m.history.append(x.detach())
+    m.history = m.history[-10:]
+    m.peak = torch.maximum(0.9 * m.peak, x.detach().max())
+    if m.calls % 100 == 0:
+        logging.debug(f"{m.total / m.calls}")
     m.scratch.copy_(x.detach()[0])
     return m.last * m.scratch
 
@@ -320,14 +351,17 @@ def unused_draw(m, x):
 
 
 def seeds_itself(m, x):
-    return x * torch.tensor(np.random.default_rng(0).random(4), dtype=torch.float32)
+    return x * torch.tensor(
+        np.random.default_rng(0).random(4) + np.random.RandomState(0).rand(), dtype=torch.float32
+    )
 
 
 def test_harmless_changes_convert():
     features = {}
     hooked = Calling(lambda m, x: m.fc(x) + features["fc"] ** 2, fc=nn.Linear(4, 4))
     hooked.fc.register_forward_hook(lambda _, inputs, output: features.update(fc=output))
-    records = {"calls": 0, "total": 0.0, "history": collections.deque(), "scratch": torch.ones(4)}
+    records = {"calls": 0, "total": 0.0, "history": [], "scratch": torch.ones(4)}
+    records["peak"] = torch.tensor(0.0)
     cases = {
         "positions": Calling(positions, table=None),
         "in a buffer": Calling(
@@ -339,6 +373,85 @@ def test_harmless_changes_convert():
         "seeded": Calling(seeds_itself),
     }
     side_by_side(cases, X)
+
+
+def test_what_one_call_leaves_for_another_is_refused():
+    def forward(m, x, stores):
+        m.memory = x * 2 if stores else m.memory
+        return x + m.memory
+
+    model = from_torch(Calling(forward, memory=torch.zeros(3, 4)), X, False)
+    model(X, True)
+    with pytest.raises(ValueError, match=r"self.memory, and another call reads it"):
+        model(X, False)
+
+
+def test_a_buffer_that_caches_the_last_length():
+    def forward(m, x):
+        if m.length != len(x):
+            m.length, m.table = len(x), torch.linspace(0, 1, len(x))[:, None]
+        return x + m.table
+
+    net = Calling(forward, length=3, table=nn.Buffer(torch.linspace(0, 1, 3)[:, None]))
+    model = from_torch(net, X)
+    for x in (X, X[:2], X):
+        assert_same_output(model, net, x)
+
+
+COUNTS = collections.Counter(before=5)
+
+
+@functools.cache
+def ramp(length):
+    return torch.arange(length)
+
+
+def test_the_users_own_objects_are_left_as_they_were():
+    def forward(_, x):
+        COUNTS["calls"] += 1
+        return x + ramp(4)
+
+    model = from_torch(Calling(forward), X)
+    assert COUNTS == {"before": 5} and type(ramp(4)) is torch.Tensor
+    assert_close(model(X[:1]), X[:1] + np.arange(4.0)[None])
+
+
+def test_the_copy_keeps_what_is_shared_and_what_is_the_same():
+    feature = None
+
+    def keep(_, inputs, output):
+        nonlocal feature
+        feature = output
+
+    shared = Calling(lambda m, x: m.fc(x) * feature, fc=nn.Linear(4, 4))
+    shared.fc.register_forward_hook(keep)
+    shared(torch.ones(3, 4))
+    by_id = Calling(lambda m, x: x * m.scales.get(id(m.fc), 1), fc=nn.ReLU())
+    by_id.scales = {id(by_id.fc): 3}
+    child = Calling(lambda m, x: x * m.parent().weight)
+    parent = Calling(lambda m, x: m.child(x), child=child, weight=nn.Parameter(torch.randn(4)))
+    child.parent = weakref.ref(parent)
+    masked = Calling(
+        lambda m, x: x @ (m.w * getattr(m.w, "mask", 1)), w=nn.Parameter(torch.ones(4, 4))
+    )
+    masked.w.mask = torch.eye(4)
+    same = Calling(
+        lambda m, x: x * (2 if m.act is nn.functional.relu else 1), act=nn.functional.relu
+    )
+    cases = {"cell": shared, "id": by_id, "weakref": parent, "label": masked, "function": same}
+    side_by_side(cases, X)
+    model = from_torch(nn.TransformerEncoderLayer(4, 2, 8).eval(), X)
+    assert_close(pickle.loads(pickle.dumps(model))(X), model(X), 0)
+
+
+def test_a_train_that_is_a_training_loop():
+    class WithLoop(nn.Dropout):
+        def train(self, loader, epochs):
+            raise AssertionError
+
+    model = from_torch(WithLoop(), X)
+    model.eval()
+    assert_close(model(X), X, 0)
 
 
 GENERATOR = np.random.default_rng(0)
@@ -354,6 +467,9 @@ NOISY = {
     "Python": lambda _, x: x * random.gauss(0, 1),
     "a rare branch": lambda _, x: x if random.random() < 0.001 else 2 * x,
     "a rare branch above": lambda _, x: x if np.random.rand() > 0.999 else 2 * x,
+    "a branch between": lambda _, x: x if 0.4 < random.random() < 0.41 else 2 * x,
+    "a whole number": lambda _, x: x if np.random.randint(1000) == 3 else 2 * x,
+    "a new Random": lambda _, x: x * random.Random().random(),
     "a new generator": lambda _, x: x * np.random.default_rng().random(),
     "a global generator": lambda _, x: x * GENERATOR.random(),
     "its own generator": lambda m, x: x * m.generator.rand(),

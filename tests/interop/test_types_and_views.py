@@ -100,7 +100,13 @@ def test_64_bit_arithmetic_is_exact():
         counts = torch.zeros(3, dtype=torch.long)
         counts[1:] += ids[1:] << 33
         large = (ids * 70001).cumsum(0)[1:] - (x[1:, 0].abs() * 2**40).long()
-        sums = (ids[None] * 4099) @ ids[:, None], (ids * ids).sum(), (ids**2).max(), ids[:2].prod()
+        sums = (
+            (ids[None] % 99 * 3) @ ids[:, None],
+            *(ids * 3).max(0),
+            (ids * ids).sum(),
+            (ids**2).max(),
+            ids[:2].prod(),
+        )
         twice, big = torch.tensor([0, 0, 1]), ids.new_full((3,), 2**30)
         sums += big.index_add(0, twice, big), big.index_put((twice,), big, accumulate=True)
         sums += big.scatter_add(0, twice, big), big.scatter_reduce(0, twice, big, "sum")
@@ -127,6 +133,10 @@ def test_a_value_that_jax_cannot_hold_is_refused():
     with pytest.raises(ValueError, match=r"argument 0 holds 3000000000"):
         model(np.int64([3e9]))
     assert model(np.int64([2e6])) == 2e9
+    product = jax.vmap(from_torch(plain(lambda n: n @ n), np.int64([1, 1])))
+    assert product(np.int32([[30000, 30000]])) == 18e8
+    with pytest.raises(AT_RUN_TIME, match=r"result of matmul does not fit"):
+        product(np.int32([[40000, 40000]])).block_until_ready()
     with pytest.raises(AT_RUN_TIME, match=r"a result .*jax_enable_x64"):
         model(np.int64([3e6])).block_until_ready()
 

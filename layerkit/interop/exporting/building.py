@@ -39,7 +39,7 @@ def _build(source: Any, args: Any, kwargs: Any, rngs: nnx.Rngs | None) -> TorchM
 
     modes = tuple(private.modes.values())
     calls = [exporter.prepare(modes, weights, args, kwargs)[0]]
-    calls[0].check()
+    exporter.check(calls[0])
     others = {(training,) * len(modes) for training in (True, False)} - {modes}
     for other in others:
         # PyTorch may itself refuse the example in another mode, as a batch norm does one sample.
@@ -62,6 +62,12 @@ def _check_source(source: Any) -> None:
             raise ValueError(
                 f"from_torch: {name} has no value yet. Load the weights first, or call a lazy "
                 "module once."
+            )
+        kinds = (kind for kind in type(tensor).__mro__ if kind not in torch.nn.Parameter.__mro__)
+        if any(vars(kind).keys() & {"__torch_function__", "__torch_dispatch__"} for kind in kinds):
+            raise ValueError(
+                f"from_torch: {name} is a {type(tensor).__name__}, which has operations of its "
+                "own, as quantised and sharded tensors do. Convert the model with plain tensors."
             )
         if tensor.layout != torch.strided:
             raise ValueError(f"from_torch: {name} is {tensor.layout}. Store it with to_dense().")

@@ -1,6 +1,7 @@
 """Exports one call of a source, and checks that the graph stands for every such call."""
 
 import dataclasses
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,10 +9,13 @@ import torch
 from torch import nn
 
 from layerkit.interop import trees
-from layerkit.interop.exporting import gradients, rehearsal, tracing
-from layerkit.interop.exporting.python_state import Draws, noting_seeds
+from layerkit.interop.exporting import rehearsal, tracing
+from layerkit.interop.exporting.draws import noting_draws, noting_seeds
+from layerkit.interop.exporting.operators import memory_of
 from layerkit.interop.exporting.sources import Eager, Instance
 from layerkit.interop.exporting.tracing import Signature, Trace
+
+_ABOUT_GRADIENTS = re.compile(r"grad|differentia|modified inplace")
 
 
 @dataclasses.dataclass
@@ -21,7 +25,8 @@ class Capture:
     Attributes:
       results: where the graph's first outputs go.
       assigned: the weights that its other outputs replace.
-      switched: the weights that `train` or `eval` writes to. Every call does that anew.
+      switched: the weights that every call sets anew: in `train` or `eval`, or as a cache.
+      activations: the paths at which it leaves a tensor that varies with its inputs.
       refusal: why the graph does not mean what the source does, if it does not.
       untrainable: why it would not train as the source does, if it would not.
     """
@@ -31,13 +36,26 @@ class Capture:
     results: trees.Outline = dataclasses.field(init=False)
     assigned: Sequence[str] = ()
     switched: set[str] = dataclasses.field(default_factory=set)
+    activations: set[str] = dataclasses.field(default_factory=set)
     refusal: str | None = None
     untrainable: str | None = None
 
 
 def capture(source: Eager, signature: Signature) -> Capture:
-    found, draws = Capture(), Draws()
+    try:
+        return _capture(source, signature)
+    except (RuntimeError, AssertionError) as error:
+        if not _ABOUT_GRADIENTS.search(str(error)):
+            raise
+    # Autograd bars some things for a tensor that needs a gradient, and the source's inputs may not.
+    # JAX still differentiates by them.
+    return _capture(source, signature._replace(inputs_require_grad=False))
+
+
+def _capture(source: Eager, signature: Signature) -> Capture:
+    found = Capture()
     paths: list[str] = []
+    libraries: list[str] = []
     changing: set[str] = set()
 
     def body(trace: Trace) -> list[torch.Tensor]:
@@ -45,13 +63,14 @@ def capture(source: Eager, signature: Signature) -> Capture:
         _set_modes(trace, found)
 
         def describe(tensor: torch.Tensor) -> Any:
-            return id(tensor), tensor.untyped_storage() in trace.recorder.written
+            return id(tensor), memory_of(tensor) in trace.recorder.written
 
         trace.recorder.written.clear()
         weights, before = trace.weights(), trace.snapshot(describe)
+        trainable = {name for name, weight in weights.items() if weight.requires_grad}
         try:
             seeds = noting_seeds(before, trace.recorder.seeds)
-            with draws.watching(), seeds, trace.noting_writes() as written:
+            with noting_draws() as drawn, seeds, trace.noting_writes() as written:
                 found.results, outputs = trace.call()
             # Export records a write to a buffer, but not `self.buffer = new`.
             now = trace.weights()
@@ -61,7 +80,8 @@ def capture(source: Eager, signature: Signature) -> Capture:
             before.restore(after)
         found.assigned = sorted(assigned)
         paths.extend(before.changes(after))
-        changing.update(written)
+        libraries.extend(drawn)
+        changing.update(written, trainable if any(signature.modes) else ())
         found.refusal = found.refusal or _conflict(found.switched & written)
         if generators := before.generators(paths):
             found.refusal = rehearsal.draws_in_python(generators[0])
@@ -70,19 +90,22 @@ def capture(source: Eager, signature: Signature) -> Capture:
                 "the source seeds PyTorch's generator in its forward, but JAX draws other numbers. "
                 "Keep fixed noise in a buffer."
             )
-        if trace.gradients.has_hooks_on_nodes():
-            found.untrainable = gradients.complaint("a hook on a grad_fn", "it has no graph")
+        found.untrainable = found.untrainable or trace.gradients.unseen()
+        for name in (n for n, x in weights.items() if x.requires_grad and n not in trainable):
+            if isinstance(weights[name], nn.Parameter):
+                found.untrainable = f"its forward unfreezes {name}. Unfreeze it before from_torch."
         return [*outputs, *map(assigned.__getitem__, found.assigned)]
 
     found.exported = tracing.export(source, signature, body)
-    if draws.has_own_generator:
-        found.refusal = rehearsal.draws_in_python("a NumPy generator")
-    elif (paths or draws.libraries) and not found.refusal:
-        found.refusal = tracing.observe(
+    if (paths or libraries) and not found.refusal:
+        findings = tracing.observe(
             source,
             signature,
-            lambda trace: rehearsal.Rehearsal(trace, changing).complaint(paths, draws.libraries),
+            lambda trace: rehearsal.Rehearsal(trace, changing, paths).findings(libraries),
         )
+        found.refusal, found.activations = findings.refusal, findings.activations
+        # Python's side of a cache is not carried on, so the buffer that it describes must not be.
+        found.switched |= findings.tables.intersection(found.assigned)
     return found
 
 
@@ -119,7 +142,7 @@ def constants_from_weights(
     """A refusal, or the weights that cannot be trained, if the graph holds weights as constants."""
     untrainable = {}
     for tensor in constants:
-        origin = instance.origins.get(id(tensor))
+        origin = source.ties.origins.get(instance.paths.get(id(tensor), ""))
         if shared := source.ties.sharing(tensor):
             return (
                 f"the source reaches {shared[0]} through a global or a closure, and not through "

@@ -17,6 +17,7 @@ from layerkit.interop import derivatives, trees, widths
 from layerkit.interop.exporting import capturing
 from layerkit.interop.exporting.input_types import InputTypes, type_now
 from layerkit.interop.exporting.python_state import Snapshot
+from layerkit.interop.exporting.rehearsal import keeps_state
 from layerkit.interop.exporting.sources import Eager
 from layerkit.interop.exporting.tensors import is_array, jax_type, narrowed, to_numpy
 from layerkit.interop.exporting.tracing import Signature
@@ -37,7 +38,9 @@ class Call:
       weight_names: the variables that are the program's first inputs.
       results: where its first outputs go.
       assigned_names: the variables that its other outputs replace.
-      switched: the variables that only `train` or `eval` writes to. They keep their values.
+      switched: the variables that it sets anew in every call. They keep their values.
+      reads: the paths of the plain tensors that it holds as constants.
+      leaves: the paths at which the source would leave an activation.
       refusal: why it must not be called, if it must not.
       untrainable: for some variables, why it must not be differentiated by them.
     """
@@ -47,6 +50,8 @@ class Call:
     results: trees.Outline
     assigned_names: Sequence[str]
     switched: set[str]
+    reads: set[str]
+    leaves: set[str]
     refusal: str | None
     untrainable: Mapping[str, str]
 
@@ -60,10 +65,6 @@ class Call:
         first = len(self.weight_names)
         return not (self.assigned_names or self.program.writes_from(first, into=range(first)))
 
-    def check(self) -> None:
-        if self.refusal:
-            raise ValueError(f"from_torch: {self.refusal}")
-
     def __call__(
         self, weights: Mapping[str, Any], inputs: Sequence[Any], key: Any
     ) -> tuple[Any, dict[str, Any]]:
@@ -71,7 +72,8 @@ class Call:
         outputs, updates = self._compiled([*map(weights.get, self.weight_names)], inputs, key)
         remaining = iter(outputs)
         result = trees.fill(self.results, remaining)
-        return result, updates | dict(zip(self.assigned_names, remaining, strict=True))
+        updates |= dict(zip(self.assigned_names, remaining, strict=True))
+        return result, {name: x for name, x in updates.items() if name not in self.switched}
 
     @functools.cached_property
     def _compiled(self) -> Callable[..., Any]:
@@ -100,6 +102,7 @@ class Exporter:
         self.aliases = aliases
         self._source, self._input_types = source, InputTypes(example)
         self._calls: dict[Signature, Call | Exception] = {}
+        self._activations: set[str] = set()
 
     def __deepcopy__(self, memo: Any) -> "Exporter":
         return self
@@ -109,6 +112,13 @@ class Exporter:
 
     def __repr__(self) -> str:
         return f"Exporter({type(self._source.module).__name__})"
+
+    def check(self, call: Call) -> None:
+        """Raises if the call that is about to be made would not mean what the source does."""
+        stale = sorted(call.reads & self._activations - call.leaves)
+        if refusal := call.refusal or (stale and keeps_state(stale, "another call reads it")):
+            raise ValueError(f"from_torch: {refusal}")
+        self._activations |= call.leaves
 
     def settings(self, path: str) -> Mapping[str, Any]:
         """The attributes of one of the source's modules."""
@@ -171,6 +181,7 @@ class Exporter:
         refusal, untrainable = capturing.constants_from_weights(source, instance, constants)
 
         def first(own: str) -> str:
+            """The variable's name, for any name that the exported copy has for a weight."""
             return instance.names.get(self.aliases.get(own, own), own)
 
         read = [first(name.removeprefix("source.")) for name in used]
@@ -182,6 +193,8 @@ class Exporter:
             found.results,
             list(map(first, found.assigned)),
             set(map(first, found.switched)),
+            {instance.paths[id(x)] for x in constants if id(x) in instance.paths},
+            found.activations,
             found.refusal or refusal,
             {**source.ties.untrainable, **untrainable},
         )

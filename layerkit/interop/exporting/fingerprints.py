@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from layerkit.interop.exporting.operators import storages, written_by
+from layerkit.interop.exporting.operators import memory_of, storages, written_by
 from layerkit.interop.exporting.recorder import Recorder, contents_of, note_of
 
 _OVERWRITES = ("copy_", "fill_", "zero_")
@@ -45,7 +45,7 @@ class Fingerprints:
             if name in inputs or not (is_table and name in self._changing):
                 changes = name in inputs or name in self._changing
                 self._values[node] = Value(self._number(name), self._call + 1 if changes else None)
-                self._writes.pop(tensor.untyped_storage(), None)
+                self._writes.pop(memory_of(tensor), None)
         self._call += 1
 
     def __call__(self, tensor: torch.Tensor) -> Hashable:
@@ -53,13 +53,24 @@ class Fingerprints:
         node = self._recorder.node(tensor)
         return ("unused", id(tensor)) if node is None else self._of(node).number
 
+    def varies(self, value: Any) -> bool:
+        """Whether it is a tensor that differs from call to call."""
+        self._catch_up()
+        node = self._recorder.node(value) if isinstance(value, torch.Tensor) else None
+        return node is not None and self._of(node).call is not None
+
+    def _storages(self, node: fx.Node) -> list[torch.UntypedStorage]:
+        """Each use of a constant has a node of its own, and they have only the tensor in common."""
+        held = self._recorder.attribute(node) if node.op == "get_attr" else None
+        return [memory_of(held)] if isinstance(held, torch.Tensor) else storages(node)
+
     def _number(self, key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers))
 
     def _of(self, node: fx.Node) -> Value:
         parts = [
             self._values[node],
-            *(self._writes[s] for s in storages(node) if s in self._writes),
+            *(self._writes[s] for s in self._storages(node) if s in self._writes),
         ]
         calls = [part.call for part in parts if part.call is not None]
         is_left_over = any(call != self._call for call in calls)
@@ -99,7 +110,9 @@ class Fingerprints:
         value = Value(
             self._number((key, note and note.has_gradient)), self._call if changes else None
         )
-        self._writes.update({storage: value for each in written for storage in storages(each)})
+        self._writes.update(
+            {storage: value for each in written for storage in self._storages(each)}
+        )
         is_in_place = written and not set(storages(node)).isdisjoint(storages(written[0]))
         self._values[node] = self._values[written[0]] if is_in_place else value
 

@@ -42,10 +42,14 @@ def complaint(name: str, reason: str) -> str:
 class CustomGradients(torch.overrides.TorchFunctionMode):
     """Marks each custom gradient in the recorder's graph, while `watching`."""
 
-    def __init__(self, recorder: Recorder, weights: Mapping[str, torch.Tensor]) -> None:
+    def __init__(
+        self, recorder: Recorder, weights: Mapping[str, torch.Tensor], inputs_require_grad: bool
+    ) -> None:
         super().__init__()
+        self._inputs_require_grad = inputs_require_grad
         self._recorder, self._weights = recorder, weights
         self._is_in_backward = False
+        self._unseen: str | None = None
         self._exposed: list[Any] = []
 
     @contextlib.contextmanager
@@ -55,7 +59,11 @@ class CustomGradients(torch.overrides.TorchFunctionMode):
         def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
             # `Function.apply` calls this one, even where a model has kept it under another name.
             original = super(_SingleLevelFunction, kind).apply  # type: ignore[misc]
-            if threading.get_ident() != thread or not self._recorder.is_watching():
+            if threading.get_ident() != thread:
+                return original(*args, **kwargs)
+            if not self._recorder.is_watching():
+                if not kind.__module__.startswith("torch._higher_order_ops"):
+                    self._unseen = complaint("an autograd.Function", "it is inside torch.cond")
                 return original(*args, **kwargs)
             return self._apply(kind, lambda: original(*args, **kwargs), args)
 
@@ -79,20 +87,24 @@ class CustomGradients(torch.overrides.TorchFunctionMode):
             self._exposed.append(result)
         return result
 
-    def has_hooks_on_nodes(self) -> bool:
-        """Whether the model put a hook on a `grad_fn`. A handle shows all the hooks beside it."""
+    def unseen(self) -> str | None:
+        """A complaint, if the model has a custom gradient whose place in the graph is unknown."""
         for node in self._exposed:
             for register in (node.register_hook, node.register_prehook):
                 with register(lambda *_: None) as handle:
+                    # A handle shows all the hooks beside its own.
                     if len(handle.hooks_dict_ref()) > 1:
-                        return True
-        return False
+                        return complaint("a hook on a grad_fn", "it has no graph")
+        return self._unseen
 
     def _apply(self, kind: Any, run: Callable[[], Any], args: Sequence[Any]) -> Any:
-        if kind is CheckpointFunction:
+        places = [i for i, x in enumerate(args) if isinstance(x, torch.Tensor) and x.requires_grad]
+        if kind is CheckpointFunction and places:
             # It only saves memory, and its backward calls autograd again.
             return args[0](*args[2:])
-        places = [i for i, x in enumerate(args) if isinstance(x, torch.Tensor) and x.requires_grad]
+        if not (places or self._inputs_require_grad) and torch.is_grad_enabled():
+            floats = [x for x in args if isinstance(x, torch.Tensor) and x.is_floating_point()]
+            self._refuse(f"the backward of {kind.__name__}", "no input takes a gradient", floats)
         if not (places and torch.is_grad_enabled()):
             return run()
         # The function may overwrite an input, and the gradient belongs to what that was.

@@ -1,6 +1,7 @@
 """Walks the Python objects that a model holds, or that its code refers to."""
 
 import collections
+import copyreg
 import dis
 import functools
 import logging
@@ -17,7 +18,7 @@ SEQUENCES = (list, tuple, set, frozenset, collections.deque)
 _CLOSED = (types.ModuleType, logging.Logger, torch.Tensor, torch.fx.Graph, torch._ops.OperatorBase)
 _LIBRARIES = {"torch", "numpy", "scipy", "jax", "layerkit", *sys.stdlib_module_names}
 _MACHINERY = ("layerkit.", "torch._", "torch.fx.")
-_WRAPPERS = (types.FunctionType, staticmethod, classmethod)
+_WRAPPERS = (types.FunctionType, staticmethod, classmethod, property)
 NUMBERS_AND_TEXT = (type(None), bool, int, float, complex, str, bytes)
 
 
@@ -29,7 +30,9 @@ class Member(NamedTuple):
     replace: Callable[[Any], None] | None = None
 
 
-def walk(roots: Mapping[str, Any], *, with_globals: bool) -> Iterator[Member]:
+def walk(
+    roots: Mapping[str, Any], *, with_globals: bool = False, with_functions: bool = True
+) -> Iterator[Member]:
     """Every member that can be reached, labelled by its path. An object is opened only once."""
     pending = collections.deque(Member(label, root) for label, root in roots.items())
     opened: dict[int, Any] = {}
@@ -37,7 +40,8 @@ def walk(roots: Mapping[str, Any], *, with_globals: bool) -> Iterator[Member]:
         member = pending.popleft()
         yield member
         value = member.value
-        if not isinstance(value, NUMBERS_AND_TEXT) and id(value) not in opened:
+        is_skipped = isinstance(value, types.FunctionType) and not with_functions
+        if not (isinstance(value, NUMBERS_AND_TEXT) or is_skipped or id(value) in opened):
             opened[id(value)] = value
             for label, inner, replace in _members(value, with_globals):
                 pending.append(Member(member.label + label, inner, replace))
@@ -51,6 +55,8 @@ def _members(value: Any, with_globals: bool) -> Iterator[Member]:
         return
     if isinstance(value, dict):
         yield from _entries(value, "[{!r}]")
+        keys = (key for key in dict.keys(value) if isinstance(key, nn.Module | torch.Tensor))
+        yield from (Member(f"<key {id(key)}>", key) for key in list(keys))
     elif isinstance(value, SEQUENCES):
         for index, item in enumerate(value):
             if not isinstance(item, NUMBERS_AND_TEXT):
@@ -65,8 +71,17 @@ def _members(value: Any, with_globals: bool) -> Iterator[Member]:
         yield from _of_function(value, with_globals)
     if isinstance(value, nn.Module):
         yield from _of_module(value, with_globals)
-    elif type(value).__dictoffset__:
+    elif has_attributes(value):
         yield from _entries(vars(value), ".{}")
+    for name in copyreg._slotnames(type(value)):  # type: ignore[attr-defined]
+        if isinstance(getattr(type(value), name, None), types.MemberDescriptorType):
+            replace = functools.partial(setattr, value, name)
+            yield Member(f".{name}", getattr(value, name, None), replace)
+
+
+def has_attributes(value: Any) -> bool:
+    is_closed = isinstance(value, (*_CLOSED, type, types.MethodType)) or _is_machinery(value)
+    return not is_closed and bool(type(value).__dictoffset__)
 
 
 def _is_machinery(value: Any) -> bool:
@@ -121,11 +136,15 @@ def _of_class(kind: type) -> Iterator[Member]:
             yield Member(
                 f".{owner.__name__}.{name}", value, functools.partial(setattr, owner, name)
             )
-            while isinstance(value, _WRAPPERS) and hasattr(value, "__wrapped__"):
-                value = value.__wrapped__
+            while isinstance(value, _WRAPPERS) and (inner := _wrapped(value)):
+                value = inner
                 yield Member(f".{owner.__name__}.{name}.__wrapped__", value)
             if isinstance(value, types.FunctionType):
                 pending += [name for code in _codes(value.__code__) for name in code.co_names]
+
+
+def _wrapped(value: Any) -> Any:
+    return value.fget if isinstance(value, property) else getattr(value, "__wrapped__", None)
 
 
 def _of_function(function: Any, with_globals: bool) -> Iterator[Member]:
@@ -139,6 +158,16 @@ def _of_function(function: Any, with_globals: bool) -> Iterator[Member]:
         yield Member(
             f"<global {name}>", value, functools.partial(function.__globals__.__setitem__, name)
         )
+        if isinstance(value, types.ModuleType) and _is_users(value):
+            named = {each for code in _codes(function.__code__) for each in code.co_names}
+            entries = _entries(vars(value), f"<global {name}.{{}}>")
+            yield from (each for each in entries if each.label[:-1].rpartition(".")[2] in named)
+
+
+def _is_users(module: types.ModuleType) -> bool:
+    """A model may keep a step count in a module of settings."""
+    is_installed = "-packages" in str(vars(module).get("__file__"))
+    return not (is_installed or module.__name__.partition(".")[0] in _LIBRARIES)
 
 
 def is_filled(cell: types.CellType) -> bool:

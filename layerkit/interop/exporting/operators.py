@@ -77,13 +77,18 @@ def _shares_memory(node: fx.Node, operand: Any) -> bool:
     result = next(iter(tree_leaves(node.meta.get("val"))), None)
     if not (isinstance(base, torch.Tensor) and isinstance(result, torch.Tensor)):
         return False
-    return base.untyped_storage() is result.untyped_storage()
+    return memory_of(base) == memory_of(result)
+
+
+def memory_of(tensor: torch.Tensor) -> Any:
+    """Its storage. A sparse or a batched tensor has none, and shares nothing."""
+    return tensor.untyped_storage() if torch._C._has_storage(tensor) else id(tensor)
 
 
 def storages(node: fx.Node) -> list[torch.UntypedStorage]:
     """The memory of a node's results."""
     results = tree_leaves(node.meta.get("val"))
-    return [x.untyped_storage() for x in results if isinstance(x, torch.Tensor)]
+    return [memory_of(x) for x in results if isinstance(x, torch.Tensor)]
 
 
 def written_by(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:

@@ -1,14 +1,12 @@
-"""What a call changes outside its graph: attributes, globals and Python's random numbers."""
+"""What a call changes outside its graph: attributes, closures and globals."""
 
 import collections
-import contextlib
-import itertools
+import functools
+import io
 import random
-import secrets
 import zlib
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -16,9 +14,9 @@ import torch
 from layerkit.interop.exporting import objects
 
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
-# Marks the generators that exist before a call, and so run on. No model would choose it.
-_RUNNING_SEED = 0x6C617965726B6974
-_MUTABLE = (dict, list, set, collections.deque)
+_CACHED_FUNCTION: Any = type(functools.cache(int))
+# A larger array is compared, but not copied to be put back.
+_MOST_BYTES = 2**20
 
 
 class Snapshot:
@@ -31,23 +29,24 @@ class Snapshot:
         self.members = {each.label: each for each in objects.walk(roots, with_globals=True)}
         values = [member.value for member in self.members.values()]
         self.descriptions = dict(zip(self.members, map(self._description, values), strict=True))
-        tables = [vars(x) for x in values if isinstance(x, torch.nn.Module)]
+        tables = [vars(x) for x in values if objects.has_attributes(x)]
         self._contents = [
-            (x, list(dict.items(x) if isinstance(x, dict) else x))
-            for x in (*values, *tables)
-            if isinstance(x, _MUTABLE)
+            (x, contents) for x in (*values, *tables) if (contents := _contents(x)) is not None
         ]
 
     def _description(self, value: Any) -> Hashable:
         """Of the value itself. Its members have their own."""
-        if isinstance(value, (*objects.NUMBERS_AND_TEXT, np.generic, itertools.count)):
+        if isinstance(value, (*objects.NUMBERS_AND_TEXT, np.generic)):
             return repr(value)
         if isinstance(value, torch.Tensor):
             return self._describe(value)
         if isinstance(value, np.ndarray):
             return value.shape, zlib.crc32(value.tobytes())
         if isinstance(value, _GENERATORS):
-            return _state_of(value)
+            return state_of(value)
+        if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+            # Its position cannot be read, so it always counts as changed.
+            return object()
         if isinstance(value, objects.SEQUENCES):
             return tuple(repr(x) if isinstance(x, objects.NUMBERS_AND_TEXT) else 0 for x in value)
         return value if isinstance(value, type | torch.dtype | torch.device) else type(value)
@@ -76,21 +75,42 @@ class Snapshot:
             if member.replace and now and now.value is not member.value:
                 member.replace(member.value)
         for container, contents in self._contents:
-            if len(container) != len(contents) or (
-                not isinstance(container, dict)
-                and any(a is not b for a, b in zip(container, contents, strict=True))
-            ):
-                container.clear()
-                (container.update if isinstance(container, dict | set) else container.extend)(
-                    contents
-                )
+            _refill(container, contents)
+
+
+def _contents(value: Any) -> Any:
+    """What `_refill` needs to put a container back as it is."""
+    if isinstance(value, dict):
+        return dict(dict.items(value))
+    if isinstance(value, list | set | collections.deque):
+        return list(value)
+    if isinstance(value, np.ndarray) and value.flags.writeable and value.nbytes <= _MOST_BYTES:
+        return value.copy()
+    return value.cache_info().misses if isinstance(value, _CACHED_FUNCTION) else None
+
+
+def _refill(container: Any, contents: Any) -> None:
+    if isinstance(container, dict):
+        for key in dict.keys(container) - contents.keys():
+            del container[key]
+        for key in contents.keys() - dict.keys(container):
+            container[key] = contents[key]
+    elif isinstance(container, np.ndarray):
+        np.copyto(container, contents)
+    elif isinstance(container, _CACHED_FUNCTION):
+        # What it has cached meanwhile may be a tensor without values.
+        if container.cache_info().misses != contents:
+            container.cache_clear()
+    elif list(map(id, container)) != list(map(id, contents)):
+        container.clear()
+        container.update(contents) if isinstance(container, set) else container.extend(contents)
 
 
 def _outer_paths(path: str) -> Iterator[str]:
     return (path[:end] for end, letter in enumerate(path) if letter in ".[<")
 
 
-def _state_of(generator: Any) -> str:
+def state_of(generator: Any) -> str:
     if isinstance(generator, random.SystemRandom):
         return ""
     if isinstance(generator, np.random.Generator):
@@ -99,97 +119,3 @@ def _state_of(generator: Any) -> str:
         state = generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
     with np.printoptions(threshold=1000):
         return repr(state)
-
-
-class Draws:
-    """Notices the random numbers that are drawn in Python, and undoes those draws.
-
-    Attributes:
-      libraries: those whose global generator was used.
-      has_own_generator: whether one was made without a seed.
-    """
-
-    def __init__(self) -> None:
-        self.libraries: list[str] = []
-        self.has_own_generator = False
-
-    @contextlib.contextmanager
-    def watching(self, extreme: int | None = None) -> Iterator["Draws"]:
-        """With an `extreme` of 0 or 1, uniform draws lie at that end of their range."""
-        python, numpy = random.getstate(), np.random.get_state()
-        if extreme is not None:
-            words = _twister_state(extreme)
-            random.setstate((python[0], (*words, 0), None))
-            np.random.set_state(("MT19937", np.array(words, np.uint32), 0, 0, 0.0))
-        before = [_state_of(random), _state_of(np.random)]
-        with mock.patch("numpy.random.bit_generator.randbits", wraps=secrets.randbits) as entropy:
-            try:
-                yield self
-            finally:
-                after = [_state_of(random), _state_of(np.random)]
-                names = zip(("Python", "NumPy"), before, after, strict=True)
-                self.libraries = [name for name, old, new in names if old != new]
-                self.has_own_generator = entropy.called
-                if self.libraries or extreme is not None:
-                    random.setstate(python)
-                    np.random.set_state(numpy)
-
-
-@contextlib.contextmanager
-def noting_seeds(snapshot: Snapshot, used: set[int]) -> Iterator[None]:
-    """Leaves in `used` the seeds that a call sets itself, and whose noise is the same every time.
-
-    `used` gets the seed of each of PyTorch's generators that an operation draws from.
-    """
-    values = (member.value for member in snapshot.members.values())
-    states = {x: x.get_state() for x in values if isinstance(x, torch.Generator)}
-    for generator in states:
-        generator.manual_seed(_RUNNING_SEED)
-    # `torch.manual_seed` goes through this name.
-    default = mock.Mock(wraps=torch.default_generator, manual_seed=used.add)
-    try:
-        with mock.patch.object(torch.random, "default_generator", default):
-            yield
-    finally:
-        used.discard(_RUNNING_SEED)
-        for generator, state in states.items():
-            generator.set_state(state)
-
-
-def _twister_state(extreme: int) -> list[int]:
-    """A Mersenne Twister's state, whose next words begin with 20 bits that all equal `extreme`."""
-    low_bits, high_bits = random.Random(0), extreme * 0xFFFFF000
-    return [_untempered(high_bits | low_bits.getrandbits(12)) for _ in range(624)]
-
-
-def _untempered(word: int) -> int:
-    """The inverse of the four shifts by which the twister turns its state into an output."""
-    for shift, mask in ((-18, 0xFFFFFFFF), (15, 0xEFC60000), (7, 0x9D2C5680), (-11, 0xFFFFFFFF)):
-        tempered = word
-        for _ in range(32 // abs(shift)):
-            word = tempered ^ ((word << shift if shift > 0 else word >> -shift) & mask)
-    return word
-
-
-class WriteOnly:
-    """Stands for a counter or a log. It can be added to, and any other use raises."""
-
-    def __init__(self, path: str, reads: list[str]) -> None:
-        self._path, self._reads = path, reads
-
-    def _add(self, _: Any) -> "WriteOnly":
-        return self
-
-    def _read(self, *_: Any, **__: Any) -> Any:
-        self._reads.append(self._path)
-        raise LookupError(f"{self._path} is read")
-
-    def __getattr__(self, name: str) -> Any:
-        return self._read()
-
-    def append(self, _: Any) -> None:
-        pass
-
-    extend = add = append
-    __add__ = __radd__ = __sub__ = add_ = _add
-    __bool__ = __len__ = __eq__ = __ne__ = __hash__ = __iter__ = __getitem__ = _read

@@ -6,7 +6,6 @@ is no operation at all, such as a custom backward, becomes a `MARK` node whose n
 
 import contextlib
 import dataclasses
-import re
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, cast
@@ -22,7 +21,6 @@ from layerkit.interop.exporting import operators
 
 _LIBRARY = torch.library.Library("layerkit", "FRAGMENT")
 _LIBRARY.define("mark(Tensor(a!)[] targets, Tensor[] inputs, Tensor[] saved) -> ()")
-_REFUSES_GRADIENT = re.compile(r"not differentiable with respect to argument '(\w+)'")
 MARK = torch.ops.layerkit.mark.default
 
 
@@ -101,7 +99,7 @@ class Recorder:
         operands = [x for x in leaves if isinstance(x, torch.Tensor)]
         self.seeds.update(x.initial_seed() for x in leaves if isinstance(x, torch.Generator))
         written = operators.written_by(op, args, kwargs)
-        self.written.update(tensor.untyped_storage() for tensor in written)
+        self.written.update(map(operators.memory_of, written))
         if any(map(self._is_frozen_now, operands)) and not written:
 
             def detached(x: torch.Tensor) -> torch.Tensor:
@@ -114,26 +112,13 @@ class Recorder:
         before = {id(x): (x, slots[x]) for x in operands if x in slots}
         for earlier in self._earlier_nodes:
             earlier.update({key: pair for key, pair in before.items() if key not in earlier})
-        result = self._recorded(record, op, args, kwargs)
+        result = record(op, args, kwargs)
         if not op._schema.is_mutable:
             # `x.float()` may return `x` itself. The tracer then lets the new node stand for `x`,
             # and under `no_grad` every later use of `x` would lose its gradient.
             for tensor in (x for x in tree_leaves(result) if id(x) in before):
                 slots[tensor] = before[id(tensor)][1]
         return result
-
-    def _recorded(self, record: Callable[..., Any], op: Any, args: Any, kwargs: Any) -> Any:
-        """Every float input asks for a gradient here, which PyTorch refuses for some operands."""
-        try:
-            return record(op, args, kwargs)
-        except RuntimeError as error:
-            if not (refused := _REFUSES_GRADIENT.search(str(error))):
-                raise
-        self.graph.erase_node(next(iter(reversed(self.graph.nodes))))
-        names = [argument.name for argument in op._schema.arguments]
-        place = names.index(refused[1])
-        constant = record(torch.ops.aten.detach.default, (args[place],), {})
-        return self._recorded(record, op, (*args[:place], constant, *args[place + 1 :]), kwargs)
 
     def is_watching(self) -> bool:
         """False inside an operation that is being recorded whole, such as `torch.cond`."""

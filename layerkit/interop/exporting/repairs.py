@@ -9,13 +9,17 @@ from torch.nn import functional
 
 from layerkit.interop.exporting.recorder import Recorder
 
+_FOR_EACH = [
+    getattr(torch, f"_foreach_{name}_") for name in ("add", "sub", "mul", "div", "lerp", "copy")
+]
+
 
 class SetData:
     """A mark's target takes the memory of its input, as after `target.data = input`."""
 
 
 class TensorAttributes(torch.overrides.TorchFunctionMode):
-    """Records what goes through `tensor.data` and `tensor.requires_grad`."""
+    """Records what goes through `tensor.data`, `tensor.requires_grad` and `_foreach_`."""
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
@@ -34,6 +38,8 @@ class TensorAttributes(torch.overrides.TorchFunctionMode):
                 if not wanted:
                     tensor.detach_()
                 return None if is_set else tensor
+        if func in _FOR_EACH:
+            return _for_each(func.__name__.removeprefix("_foreach_"), args, kwargs or {})
         return func(*args, **(kwargs or {}))
 
     def _set_data(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
@@ -45,6 +51,14 @@ class TensorAttributes(torch.overrides.TorchFunctionMode):
             )
         self._recorder.mark(SetData(), [tensor], [value])
         self._recorder.written.add(tensor.untyped_storage())
+
+
+def _for_each(method: str, args: Any, kwargs: Any) -> Any:
+    """A moving average updates a whole list of tensors in one call."""
+    for index, tensor in enumerate(args[0]):
+        own = (x[index] if isinstance(x, list | tuple) else x for x in args[1:])
+        getattr(tensor, method)(*own, **kwargs)
+    return args[0]
 
 
 def prepare(module: nn.Module) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from layerkit.interop.exporting import copying, ties
 
@@ -32,8 +33,9 @@ def blank(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, device: 
 
 
 def labels_of(tensor: torch.Tensor) -> dict[str, Any]:
-    """The plain values that a model has noted on a weight."""
-    return {k: v for k, v in vars(tensor).items() if isinstance(v, bool | int | float | str)}
+    """What a model has noted on a weight, such as a pruning mask."""
+    labels = {k: v for k, v in vars(tensor).items() if not callable(v)}
+    return tree_map_only(torch.Tensor, lambda x: x.detach().to("cpu", copy=True), labels)
 
 
 class Instance(NamedTuple):
@@ -42,13 +44,13 @@ class Instance(NamedTuple):
     Attributes:
       names: from its own name for each tensor to the source's.
       root: the module whose `train` and `eval` set the modes.
-      origins: for the id of each plain tensor that comes from the weights, where it does.
+      paths: from the id of each plain tensor to where the module holds it.
     """
 
     module: nn.Module
     names: Mapping[str, str]
     root: nn.Module
-    origins: Mapping[int, ties.Origin]
+    paths: Mapping[int, str]
 
 
 class Eager:
@@ -69,9 +71,8 @@ class Eager:
 
     def instance(self, tensors: Tensors) -> Instance:
         module, plain = copying.with_tensors(self.module, tensors)
-        origins = {id(new): self.ties.origins.get(old.label) for old, new in plain}
-        known = {key: origin for key, origin in origins.items() if origin}
-        return Instance(module, {name: name for name in tensors}, module, known)
+        paths = {id(new): old.label for old, new in plain}
+        return Instance(module, {name: name for name in tensors}, module, paths)
 
     def frozen(self) -> set[str]:
         """The parameters that PyTorch would not train. An overridden `train` has a say in that."""
@@ -80,13 +81,10 @@ class Eager:
             # Only the flags count here. If `train` needs values, the export in that mode says so.
             with contextlib.suppress(Exception):
                 self.instance(tensors).root.train()
-        is_training = self.modes.get("", True)
-        return {
-            name
-            for name, before in self.tensors.items()
-            if isinstance(before, nn.Parameter)
-            and not (tensors[name].requires_grad and (before.requires_grad or not is_training))
-        }
+        # A source that is in training mode already may have been frozen after its `train`.
+        states = [tensors, self.tensors] if self.modes.get("", True) else [tensors]
+        parameters = (name for name, x in tensors.items() if isinstance(x, nn.Parameter))
+        return {name for name in parameters if not all(s[name].requires_grad for s in states)}
 
     def places(self, op: str) -> list[str]:
         """The modules that call an operation, where the exported graph cannot tell."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -12,6 +13,7 @@ from torch import nn
 from layerkit.interop import trees
 from layerkit.interop.exporting import repairs
 from layerkit.interop.exporting.gradients import CustomGradients
+from layerkit.interop.exporting.operators import memory_of
 from layerkit.interop.exporting.python_state import Snapshot
 from layerkit.interop.exporting.recorder import Recorder
 from layerkit.interop.exporting.sources import Eager, Instance, blank, labels_of, named_tensors
@@ -29,6 +31,7 @@ class Signature(NamedTuple):
     inputs: tuple[Layout, ...]
     has_x64: bool
     held_by_arguments: Hashable
+    inputs_require_grad: bool = True
 
 
 @dataclasses.dataclass
@@ -56,7 +59,7 @@ class Trace:
         self.recorder.written.clear()
         yield names
         for name, now in self.weights().items():
-            if now.untyped_storage() in self.recorder.written or before.get(name, now) is not now:
+            if memory_of(now) in self.recorder.written or before.get(name, now) is not now:
                 names.add(name)
         self.recorder.written |= earlier
 
@@ -72,13 +75,13 @@ class Trace:
             # From eval mode to eval mode the way leads through training, as it does in fine-tuning.
             # That drops what the model has cached from its old weights.
             if modes[""] or not root.training:
-                root.train()
+                _switch(root, True)
         if not modes[""]:
-            root.eval()
+            _switch(root, False)
         modules = {name: each for name, each in root.named_modules() if name in modes}
         for name, module in modules.items():
             if modes[name] != modes.get(name.rpartition(".")[0], modes[name]):
-                module.train() if modes[name] else module.eval()
+                _switch(module, modes[name])
         # A new module is in training mode without a call of `train`. Any other modes were chosen.
         if modes == self.source.modes and not all(flags):
             for name, module in modules.items():
@@ -105,6 +108,19 @@ class Trace:
         return Snapshot(roots, lambda x: "weight" if id(x) in known else describe(x))
 
 
+def _switch(module: nn.Module, is_training: bool) -> None:
+    parameters = list(inspect.signature(module.train).parameters.values())
+    if any(
+        each.default is each.empty and each.kind < each.VAR_POSITIONAL for each in parameters[1:]
+    ):
+        # This `train` is the model's training loop, and has nothing to do with its mode.
+        nn.Module.train(module, is_training)
+    elif is_training:
+        module.train(True)
+    else:
+        module.eval()
+
+
 def export(
     source: Eager, signature: Signature, body: Callable[[Trace], Sequence[torch.Tensor]]
 ) -> torch.export.ExportedProgram:
@@ -121,10 +137,9 @@ def export(
             with _traced(source, signature, instance, inputs, labels) as trace:
                 return tuple(body(trace))
 
-        inputs = tuple(
-            torch.empty(shape, dtype=t, requires_grad=t.is_floating_point or t.is_complex)
-            for shape, t in signature.inputs
-        )
+        inputs = tuple(torch.empty(shape, dtype=dtype) for shape, dtype in signature.inputs)
+        for x in inputs if signature.inputs_require_grad else ():
+            x.requires_grad_(x.is_floating_point() or x.is_complex())
         return torch.export.export(_Holder(instance.module, run), inputs, strict=False)
 
 
@@ -158,7 +173,7 @@ def _traced(
         vars(weight).update(labels[name])
     repairs.prepare(instance.module)
     with Recorder(weights.values()) as recorder, repairs.TensorAttributes(recorder):
-        gradients = CustomGradients(recorder, weights)
+        gradients = CustomGradients(recorder, weights, signature.inputs_require_grad)
         with gradients.watching(instance.module):
             yield Trace(source, signature, instance, inputs, recorder, gradients)
 

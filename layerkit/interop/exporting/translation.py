@@ -53,7 +53,9 @@ def translate(
             inputs.append(name)
         elif isinstance(constant := exported.constants[str(spec.target)], torch.Tensor):
             # A closure or a list may hold a weight itself, where export swaps none.
-            placeholders[-1] = weights.get(own_names.get(constant.untyped_storage(), ""), constant)
+            placeholders[-1] = weights.get(
+                own_names.get(operators.memory_of(constant), ""), constant
+            )
     outputs = translator.graph(exported.graph_module, placeholders, _Context(_scopes(source)))
     if translator.unknown:
         raise NotImplementedError(_complaint(translator.unknown, places))
@@ -256,7 +258,9 @@ class _Translator:
         shapes = _mapped_tensors(
             result, lambda t: jax.ShapeDtypeStruct(t.shape, exact_type(t.dtype))
         )
-        has_gradient = context.has_gradient or translation is _ELEMENT
+        # A list of views cannot be written to, so its parts are detached one by one.
+        is_split = is_view and isinstance(shapes, list)
+        has_gradient = context.has_gradient or is_split or (translation is _ELEMENT and not is_view)
         step = Step(Name(), translation, args, kwargs, shapes, is_view, has_gradient, context.scope)
         self.steps.append(step)
         if is_view:
