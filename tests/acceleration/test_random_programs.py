@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, seed, settings
+from hypothesis import assume, given, seed, settings
 from hypothesis import strategies as st
 from jax import lax
 
@@ -98,6 +98,8 @@ def check(program, nesting):
     assert not count("convolution", fast.as_text())
     ours, expected = fast.compile()(*args), jax.jit(nest(function, nesting, lambda f: f))(*args)
     assert jax.tree.map(jax.typeof, ours) == jax.tree.map(jax.typeof, expected)
+    # A few programs give NaN without `accelerate` too, and so have nothing to compare.
+    assume(all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(expected)))
     allowed = TOLERANCE * np.array([np.abs(leaf).max() for leaf in jax.tree.leaves(expected)])
     found = errors(ours, expected)
     assert np.isfinite(found).all()
