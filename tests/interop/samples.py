@@ -49,6 +49,21 @@ def operations():
     return {op.full_name: op for op in database.op_db if "jiterator" not in op.name}
 
 
+def _of_tensors(function, leaves, structure):
+    """The call as a function of its tensors. It holds little, as `from_torch` reads it all."""
+    moving = {i: leaf.requires_grad for i, leaf in enumerate(leaves) if torch.is_tensor(leaf)}
+    others = [None if i in moving else leaf for i, leaf in enumerate(leaves)]
+
+    def call(tensors):
+        given = list(others)
+        for (index, has_gradient), tensor in zip(moving.items(), tensors, strict=True):
+            given[index] = tensor if has_gradient else tensor.detach()
+        args, kwargs = pytree.tree_unflatten(given, structure)
+        return list(filter(torch.is_tensor, pytree.tree_leaves(function(*args, **kwargs))))
+
+    return call
+
+
 @dataclasses.dataclass
 class Sample:
     """One call, and what PyTorch makes of it."""
@@ -61,6 +76,7 @@ class Sample:
 
     def __post_init__(self):
         self.tensors = [leaf for leaf in self.leaves if torch.is_tensor(leaf)]
+        self.call = _of_tensors(self.op.op, self.leaves, self.structure)
         state = torch.get_rng_state()
         self.outputs, self.gradients = self.run()
         self.is_random = not torch.equal(state, torch.get_rng_state())
@@ -72,13 +88,6 @@ class Sample:
 
         args, kwargs = pytree.tree_unflatten(map(brief, self.leaves), self.structure)
         return f"{self.op.full_name}{args} {kwargs or ''} ({self.planting})".replace("'", "")
-
-    def call(self, tensors):
-        pairs = zip(tensors, self.tensors, strict=True)
-        given = (tensor if own.requires_grad else tensor.detach() for tensor, own in pairs)
-        leaves = [next(given) if torch.is_tensor(leaf) else leaf for leaf in self.leaves]
-        args, kwargs = pytree.tree_unflatten(leaves, self.structure)
-        return list(filter(torch.is_tensor, pytree.tree_leaves(self.op(*args, **kwargs))))
 
     def run(self, retype=lambda tensor: tensor):
         """The outputs, and the gradient of each tensor that asks for one."""

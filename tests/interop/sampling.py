@@ -21,7 +21,7 @@ _WIDER |= {torch.float16: torch.float32, torch.bfloat16: torch.float32}
 class _Call(torch.nn.Module):
     def __init__(self, sample):
         super().__init__()
-        self.call = lambda tensors: sample.call(tensors)
+        self.call = sample.call
 
     def forward(self, tensors):
         return self.call(tensors)
@@ -32,9 +32,12 @@ class _SideBySide(torch.nn.Module):
         super().__init__()
         self.samples = torch.nn.ModuleList(map(_Call, samples))
 
-    def forward(self, inputs):
+    def train(self, mode=True):
         # This spares `from_torch` its second export, in eval mode.
-        assert self.training
+        assert mode
+        return self
+
+    def forward(self, inputs):
         outputs = []
         for index, (call, tensors) in enumerate(zip(self.samples, inputs, strict=True)):
             try:
@@ -147,7 +150,7 @@ def fault(sample, outputs, gradients):
             theirs = theirs.astype(ours.dtype)
         narrowest = min(theirs.dtype.name, str(sample.dtype)[6:], key=lambda n: "16" not in n)
         tolerances = TOLERANCES.get(narrowest, FULL_PRECISION)
-        # A gradient that cancels to zero keeps the rounding of the loss's weights, which are near 1.
+        # A gradient that cancels keeps the rounding of the loss's weights, which are near 1.
         least_scale = 1 if "gradient" in name else 0.1
         with np.errstate(all="ignore"):
             agrees = np.array(_agreeing(ours, theirs, tolerances, least_scale))

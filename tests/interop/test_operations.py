@@ -432,6 +432,7 @@ def parametrized():
 
 def losses():
     labels, signs = torch.tensor([1, 5, -100, 0]), torch.tensor([1.0, -1.0, 1.0, -1.0])
+    targets = torch.randn(2, 6)
     pairs = "mse_loss l1_loss smooth_l1_loss huber_loss poisson_nll_loss soft_margin_loss"
     return on(
         MATRIX,
@@ -440,7 +441,7 @@ def losses():
             F.binary_cross_entropy_with_logits(x[:2], x[2:].sigmoid()),
             F.binary_cross_entropy(x[:2].sigmoid(), x[2:].sigmoid()),
         ),
-        pairs=lambda x: [getattr(F, name)(x[:2], x[2:].detach()) for name in pairs.split()],
+        pairs=lambda x: [getattr(F, name)(x[:2], targets) for name in pairs.split()],
         divergence=lambda x: F.kl_div(x.log_softmax(1), x.softmax(0), reduction="batchmean"),
         margins=lambda x: (
             F.triplet_margin_loss(x[:1], x[1:2], x[2:3], margin=5.0),
@@ -521,11 +522,11 @@ SUBJECTS = [
 ]
 
 
-def model_of(subject):
+def model_of(subject, without=()):
     """The model that holds a subject's cases, its inputs, and the cases' names."""
     torch.manual_seed(0)
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        cases = subject()
+        cases = {name: case for name, case in subject().items() if name not in without}
     net = comparison.randomised(SideBySide({name: case for name, (_, case) in cases.items()}))
     inputs = [normal(shape, seed=seed) for seed, (shape, _) in enumerate(cases.values())]
     return net, inputs, list(cases)
@@ -542,26 +543,24 @@ def test_as_in_pytorch(subject):
     comparison.assert_matches(net, *inputs, names=names)
 
 
-def core_norms():
-    """A momentum of None reads a count in Python, which a user's own export cannot."""
-    return {name: case for name, case in norms().items() if name != "cumulative"}
-
-
-def core_indexing():
-    """Making a program functional loses the write under `no_grad`."""
-    return {name: case for name, case in indexing().items() if name != "max_norm"}
-
-
 IN_CORE_ATEN = [
-    *(activations, elementwise, reductions, moves, padding, core_indexing, convolutions, pools),
+    *(norms, activations, elementwise, reductions, moves, padding, indexing, convolutions, pools),
     *(interpolation, sampling, recurrent, attention, losses),
 ]
+NOT_IN_CORE_ATEN = (
+    # A user's own export cannot read a count in Python.
+    "cumulative",
+    # `run_decompositions` drops `detach` and `no_grad`, and so changes these gradients itself.
+    *("max_norm", "at_kinks", "clamp_at_kinks", "ties", "norm_of_zero"),
+    # Its program has NaN for the gradient of a query that sees no key.
+    *("blind_query", "additive"),
+)
 
 
 @pytest.mark.parametrize(
-    "subject", [core_norms, *(pytest.param(each, marks=pytest.mark.slow) for each in IN_CORE_ATEN)]
+    "subject", [norms, *(pytest.param(each, marks=pytest.mark.slow) for each in IN_CORE_ATEN[1:])]
 )
 def test_after_run_decompositions(subject):
-    net, inputs, names = model_of(subject)
+    net, inputs, names = model_of(subject, without=NOT_IN_CORE_ATEN)
     model = from_torch(in_core_aten(net, inputs))
     comparison.assert_matches(net, *inputs, model=model, names=names)

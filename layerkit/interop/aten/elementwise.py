@@ -51,9 +51,10 @@ def _rounds_once(x: Any, y: Any, alpha: float = 1) -> bool:
     dtypes = {each.dtype for each in (x, y) if isinstance(each, Array)}
     if len(dtypes) != 1 or alpha != 1 or not (is_float(x) or is_float(y)):
         return False
+    (dtype,) = dtypes
     numbers = [each for each in (x, y) if not isinstance(each, Array)]
     with np.errstate(over="ignore"):
-        return all(n == float(np.float64(n.real).astype(*dtypes)) for n in numbers)
+        return all(n == float(np.float64(n.real).astype(dtype)) for n in numbers)
 
 
 for _name, _function in {

@@ -81,7 +81,8 @@ def public_embedding_bag(table: Array, *args: Any, result: Any) -> list[Array]:
     """Here a negative `padding` counts from the end, and in the other form it stands for none."""
     padding = args[7] if len(args) > 7 else None
     row = -1 if padding is None else padding % len(table)
-    return embedding_bag(table, *args[:7], row, result=result)  # type: ignore[call-arg]
+    options: Any = (*args[:7], row)
+    return embedding_bag(table, *options, result=result)
 
 
 def _first_largest(rows: Array, bags: Array, count: int) -> Array:

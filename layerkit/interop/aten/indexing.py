@@ -214,5 +214,5 @@ def search_sorted(
         edges = gather(edges, -1, sorter, sparse_grad=False)
     search = functools.partial(jnp.searchsorted, side=side or ("right" if right else "left"))
     for _ in range(edges.ndim - 1):
-        search = jax.vmap(search)  # type: ignore[assignment]
+        search = jax.vmap(search)
     return search(edges, jnp.asarray(x))
