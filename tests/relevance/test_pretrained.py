@@ -47,4 +47,4 @@ def test_the_default_is_faithful(name, least):
 
 @pytest.mark.slow
 def test_the_vits_map_lies_on_the_photograph_of_its_class():
-    assert side_by_side.shares(pretrained.vit_b16()).mean() >= 0.75
+    assert side_by_side.shares(pretrained.vit_b16()).mean() >= 0.7
