@@ -486,6 +486,61 @@ def spellings():
     )
 
 
+def inner_forms():
+    """What PyTorch's public functions call, and a traced or decomposed program may hold."""
+    aten, prims = torch.ops.aten, torch.ops.prims
+
+    def conjugates(x):
+        z = torch.complex(x, x.exp())
+        forms = aten.conj, aten._conj, aten.conj_physical, aten._conj_physical
+        return [(f(z).resolve_conj() * z.exp()).real.resolve_neg() for f in forms]
+
+    def draws(x):
+        """Only what every draw has in common can be compared."""
+        tiny = x.detach() * 0
+        return (
+            *(torch.rand(3).floor(), torch.rand_like(x).floor(), torch.randperm(5).sort()[0]),
+            *(torch.normal(2.0, tiny), aten.normal_functional(tiny, 2.0, 0.0)),
+            aten.native_dropout(x, 0.5, False),
+        )
+
+    def bags(x):
+        arguments = x.detach(), INDICES.flatten(), torch.tensor([0, 2]), False, 0, False, None
+        return aten._embedding_bag_forward_only(*arguments)[0]
+
+    cases = {
+        f"{kind} {rank}": (
+            shape,
+            lambda x, name=f"{kind}_pad{rank}d", rank=rank: getattr(aten, name)(x, [1, 2] * rank),
+        )
+        for kind in ("reflection", "replication")
+        for rank, shape in enumerate((SIGNAL, IMAGE, VOLUME), 1)
+    }
+    return cases | on(
+        MATRIX,
+        conjugates=conjugates,
+        draws=draws,
+        bags=bags,
+        distances=lambda x: (
+            aten._cdist_forward(x[:2], x[2:], 2.0, 2),
+            aten._pdist_forward(x, 2.0),
+        ),
+        slopes=lambda x: aten._prelu_kernel(x, x[:1].exp()),
+        reshape=lambda x: aten._reshape_alias(x, (24,), (1,)),
+        primitives=lambda x: (
+            prims.broadcast_in_dim(x.detach(), (2, 4, 6), (1, 2)),
+            prims.convert_element_type(x.detach(), torch.int16),
+        ),
+        median=lambda x: x.median(),
+        scalar=lambda x: torch.scalar_tensor(2.0).add_(x.sum()),
+        negative=lambda x: aten.resolve_neg.default(torch.complex(x, x).conj().imag),
+        flag=lambda x: aten.requires_grad_.default(x.detach(), False),
+        pixels=lambda x: F.nll_loss(x.reshape(1, 4, 2, 3), INDICES[None]),
+        scatter=lambda x: aten.scatter.value_reduce(x.detach(), 1, INDICES, 2.0, reduce="add"),
+        fresh=lambda x: aten.lift_fresh_copy(x.detach()),
+    )
+
+
 def large_constants():
     """Smaller ones are computed by PyTorch, once."""
     count = 5_000_000
@@ -518,7 +573,7 @@ class SideBySide(nn.Module):
 SUBJECTS = [
     *(activations, elementwise, reductions, moves, padding, indexing, writes, convolutions, pools),
     *(norms, interpolation, sampling, recurrent, products, attention, parametrized, losses),
-    *(spellings, large_constants),
+    *(spellings, inner_forms, large_constants),
 ]
 
 

@@ -11,7 +11,7 @@ from layerkit.interop.aten.table import Array, Result, moves, translates
 
 
 @moves(
-    """alias clone contiguous detach lift_fresh lift_fresh_copy resolve_conj resolve_neg to
+    """alias clone contiguous detach lift_fresh_copy resolve_conj resolve_neg to
     _to_copy type_as requires_grad prims::convert_element_type"""
 )
 def same(x: Array, *_: Any, **__: Any) -> Array:

@@ -69,7 +69,7 @@ for _rank in (1, 2, 3):
     _averages(f"avg_pool{_rank}d")(functools.partial(avg_pool, _rank))
 
 
-@_averages(of_each_rank("adaptive_avg_pool{}d", "_adaptive_avg_pool{}d"))
+@_averages(of_each_rank("adaptive_avg_pool{}d") + " _adaptive_avg_pool2d _adaptive_avg_pool3d")
 def adaptive_avg_pool(x: Array, size: Sizes) -> Array:
     rank = len(size)
     if math.prod(size) == 1:
