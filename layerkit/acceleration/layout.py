@@ -125,7 +125,8 @@ def _entrywise(node: Node, held: Sequence[Any]) -> Sequence[Any]:
             # The memory keeps its shape: XLA computes a result again for each shape it is read in.
             stored = View(each.memory, each.layout[:rank]).reshape(leader.memory.shape)
             operands[index] = stored.compact() if node.name in _BROADCASTING else stored.array()
-    result = View(node.bind(operands)[0], leader.layout)
+    # Every operand may repeat along an axis that the leader has just been expanded in.
+    result = View(jnp.broadcast_to(node.bind(operands)[0], leader.memory.shape), leader.layout)
     came_from_view = any(
         isinstance(each, View) and each.memory.size == result.memory.size for each in held
     )

@@ -91,6 +91,15 @@ def test_a_constant_result(function):
     assert_equal(accelerate(function)(X)[1], function(X)[1])
 
 
+def test_a_group_norm_of_a_broadcast():
+    def function(x):
+        y = jnp.broadcast_to(conv(x).max(3, keepdims=True), x.shape)
+        y = jnp.moveaxis(y, 3, 1).reshape(2, 2, -1)
+        return (y - y.mean(2, keepdims=True)) * lax.rsqrt(y.var(2, keepdims=True) + 0.1)
+
+    assert_same(function, X)
+
+
 def swapped(matrix):
     return lax.broadcast_in_dim(matrix, (1, 1, 4, 4), (3, 2))
 
