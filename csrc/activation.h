@@ -1,4 +1,4 @@
-// The activations that a kernel can apply on its way. Mirrors acceleration/fusion/definition.py.
+// The activations that a kernel can apply on its way. Mirrors _graph/layers/activation.py.
 //
 // Each maps zero to zero, so the lanes of a vector that hold no channel stay zero.
 #pragma once
@@ -39,7 +39,7 @@ struct Identity {
 };
 
 // ReLU, and leaky ReLU. The ways to write them differ in the derivative at zero.
-struct Ramp {
+struct LeakyRelu {
   float slope, slope_at_zero;
 
   // The mask makes 0 * ∞ zero.
@@ -88,14 +88,14 @@ struct Gated {
 class Activation {
  public:
   Activation() = default;
-  // From the option `name`, if the call has it, and for a ramp also `name`_slopes.
+  // From the option `name`, if the call has it, and for a leaky ReLU also `name`_slopes.
   Activation(const Options& options, const std::string& name) {
     if (!options.has(name)) return;
     const std::string_view text =
-        options.choice(name, {"identity", "ramp", "gelu", "gelu_tanh", "silu"});
-    if (text == "ramp") {
-      family_ = kRamp;
-      ramp_ = {options.real(name + "_slopes", 0), options.real(name + "_slopes", 1)};
+        options.choice(name, {"identity", "leaky_relu", "gelu", "gelu_tanh", "silu"});
+    if (text == "leaky_relu") {
+      family_ = kLeakyRelu;
+      leaky_relu_ = {options.real(name + "_slopes", 0), options.real(name + "_slopes", 1)};
     } else if (text != "identity") {
       family_ = kGated;
       gated_ = {text == "gelu" ? Gated::kGelu : text == "silu" ? Gated::kSilu : Gated::kGeluTanh};
@@ -106,15 +106,17 @@ class Activation {
 
   bool is_identity() const { return family_ == kIdentity; }
 
-  // Calls body(Identity, Ramp or Gated), so that its loops hold one of them only.
+  // Calls body(Identity, LeakyRelu or Gated), so that its loops hold one of them only.
   template <typename Body>
   LAYERKIT_INLINE void visit(const Body& body) const {
-    family_ == kIdentity ? body(Identity{}) : family_ == kRamp ? body(ramp_) : body(gated_);
+    family_ == kIdentity    ? body(Identity{})
+    : family_ == kLeakyRelu ? body(leaky_relu_)
+                            : body(gated_);
   }
 
  private:
-  enum { kIdentity, kRamp, kGated } family_ = kIdentity;
-  Ramp ramp_{};
+  enum { kIdentity, kLeakyRelu, kGated } family_ = kIdentity;
+  LeakyRelu leaky_relu_{};
   Gated gated_{};
 };
 

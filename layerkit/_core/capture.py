@@ -39,7 +39,7 @@ class Captured(NamedTuple):
 
 def capture(model: Model, args: tuple[Any, ...]) -> Captured:
     parts = {"model": model} | {f"args/{index}": arg for index, arg in enumerate(args)}
-    finder = Finder()
+    finder = ModuleFinder()
     opened, modules = finder.open_all(parts), finder.modules
     splits = [_split(module) for module in modules.values()]
     entries, structure = jax.tree.flatten_with_path([state for state, _ in splits])
@@ -81,7 +81,7 @@ def _split(module: Any) -> tuple[Any, Callable[[Any], Any]]:
 Rebuild = Callable[[dict[str, Any]], Any]
 
 
-class Finder:
+class ModuleFinder:
     """Collects in `modules` the models that a callable refers to.
 
     With `only`, those are all objects that pass that test, callable or not, and nothing else.

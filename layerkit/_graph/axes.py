@@ -1,24 +1,59 @@
 """Follows axes through equations."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
 
 from layerkit._graph import operations
-from layerkit._graph.graph import Node, Value
+from layerkit._graph.graph import SEARCH_LIMIT, Node, Value
 from layerkit._graph.operations import ELEMENTWISE
 
 
-def varying_axes(value: Value, depth: int = 8) -> set[int]:
+def varying_axes(value: Value) -> set[int]:
     """The axes along which a constant may vary, as far as its last few equations show."""
-    node = value.producer
-    axes = {axis for axis, size in enumerate(value.shape) if size != 1}
-    if node is None or depth == 0:
-        return axes
-    if node.name == "broadcast_in_dim":
-        placed = node.params["broadcast_dimensions"]
-        return {int(placed[axis]) for axis in varying_axes(node.inputs[0], depth - 1)}
-    if node.name in ELEMENTWISE:
-        return set().union(*(varying_axes(operand, depth - 1) for operand in node.inputs))
-    return axes
+    found: set[int] = set()
+    pending: list[tuple[Value, Sequence[int]]] = [(value, range(len(value.shape)))]
+    for index, (each, places) in enumerate(pending):
+        node = each.producer if index < SEARCH_LIMIT else None
+        if node and node.name == "broadcast_in_dim":
+            pending += [(node.inputs[0], [places[a] for a in node.params["broadcast_dimensions"]])]
+        elif node and node.name in ELEMENTWISE:
+            pending += [(operand, places) for operand in node.inputs if operand.shape]
+        else:
+            found.update(place for place, n in zip(places, each.shape, strict=True) if n != 1)
+    return found
+
+
+def moved(x: Any, moves: Sequence[Node]) -> Any:
+    """Does transposes, reshapes and pads to an array or a view."""
+    for move in moves:
+        if move.name == "transpose":
+            x = x.transpose(move.params["permutation"])
+        elif move.name == "pad":
+            x = padded(x, move.params["padding_config"])
+        else:
+            x = x.reshape(move.output.shape)
+    return x
+
+
+def unmoved(x: Any, steps: Sequence[Node]) -> Any:
+    """Undoes the transposes, reshapes and pads among the steps."""
+    for step in reversed(steps):
+        if step.name == "transpose":
+            x = x.transpose(np.argsort(step.params["permutation"]).tolist())
+        elif step.name == "pad":
+            x = padded(x, step.params["padding_config"], -1)
+        elif operations.is_reshape(step):
+            x = x.reshape(step.inputs[0].shape)
+    return x
+
+
+def padded(array: jax.Array, widths: Sequence[Sequence[int]], sign: int = 1) -> jax.Array:
+    config = [(sign * low, sign * high, 0) for low, high, *_ in widths]
+    return jax.lax.pad(array, np.zeros((), array.dtype), config) if config else array
 
 
 def output_axes_of_kernel(product: Node) -> dict[int, int]:

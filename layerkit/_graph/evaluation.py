@@ -1,26 +1,30 @@
-"""Runs a graph, one equation at a time."""
+"""Runs a graph, one node at a time."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from layerkit._graph.graph import Graph, Node, Value
 
 
-class Evaluation:
-    """What each value of a graph holds in one run. `run(node, self)` computes an equation."""
+def _as_written(node: Node, values: "Evaluation") -> Sequence[Any]:
+    with node.context():
+        return node.bind([values[value] for value in node.inputs])
 
-    def __init__(self, run: Callable[[Node, Any], Sequence[Any]]) -> None:
+
+class Evaluation:
+    """What each value of a graph holds in one run. `run(node, self)` computes a node.
+
+    A value that the graph leaves out, since a layer stands for it, is computed when it is read.
+    """
+
+    def __init__(self, run: Callable[[Node, Any], Sequence[Any]] = _as_written) -> None:
         self._run = run
         self._known: dict[Value, Any] = {}
 
-    def evaluate(
-        self, graph: Graph, inputs: Sequence[Any], deferred: Container[Node] = ()
-    ) -> list[Any]:
-        """Returns the outputs. The `deferred` equations run only if their results are read."""
+    def evaluate(self, graph: Graph, inputs: Sequence[Any]) -> list[Any]:
         self._known.update(zip(graph.inputs, inputs, strict=True))
         for node in graph.nodes:
-            if node not in deferred:
-                self._compute(node)
+            self._compute(node)
         return [self[value] for value in graph.outputs]
 
     def __getitem__(self, value: Value) -> Any:

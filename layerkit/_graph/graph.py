@@ -1,10 +1,10 @@
-"""A function as one flat list of equations, in which each value knows its producer."""
+"""A function as one flat list of equations and layers, in which each value knows its producer."""
 
 import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,10 @@ import numpy as np
 from jax.extend import source_info_util
 
 from layerkit._core import versions
+from layerkit._core.identity import of_some
+
+# No pattern spans more values than this, so no search goes further.
+SEARCH_LIMIT = 32
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -43,23 +47,43 @@ class Value:
     def has_type(self, kind: Any) -> bool:
         return hasattr(self.aval, "dtype") and jnp.issubdtype(self.dtype, kind)
 
-    def made_by(self, *names: str) -> "Node | None":
+    def __str__(self) -> str:
+        return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+
+    def made_by(self, *names: Any) -> "Node | None":
         """The producer, if it is one of these operations."""
         return self.producer if self.producer and self.producer.name in names else None
 
 
-@dataclasses.dataclass(eq=False, repr=False)
-class Node:
-    """An equation in a graph.
+class Layer(NamedTuple):
+    """What some equations compute together.
 
     Attributes:
-      name: the primitive's name, or `layerkit_` and that of an op.
+      run: maps views of the node's inputs to its outputs, or raises `MismatchError`. It is None
+        for a near miss, which runs as written, for that `reason`.
+      is_listed: the report has a row for it. It has none for a part of another layer.
+    """
+
+    kind: str
+    run: Callable[..., Sequence[Any]] | None
+    reason: str = ""
+    is_listed: bool = True
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Node:
+    """An equation in a graph, or a layer that stands for several.
+
+    A layer's outputs keep their producers, so it can always run as it was written.
+
+    Attributes:
+      name: the primitive's name, or the definition of one of layerkit's ops.
       equations: the jaxpr's equation, then those of the calls around it, from the inside out.
       bodies: the graphs of the jaxprs that it runs, such as a `cond`'s branches.
       part_of: for the scan in one of layerkit's ops, the call of that op.
     """
 
-    name: str
+    name: Any
     primitive: Any
     params: dict[str, Any]
     inputs: list[Value]
@@ -67,6 +91,7 @@ class Node:
     outputs: list[Value] = dataclasses.field(default_factory=list)
     bodies: list["Graph"] = dataclasses.field(default_factory=list)
     part_of: "Node | None" = None
+    layer: Layer | None = None
 
     @property
     def output(self) -> Value:
@@ -86,6 +111,24 @@ class Node:
         for output in self.outputs:
             node.add_output(output.aval)
         return node
+
+    def as_layer(
+        self,
+        kind: str,
+        run: Callable[..., Sequence[Any]],
+        inputs: Sequence[Value] = (),
+        outputs: Sequence[Value] = (),
+        *,
+        is_listed: bool = True,
+    ) -> "Node":
+        """A layer with this equation's place in the source, and by default its values."""
+        inputs, outputs = list(inputs or self.inputs), list(outputs or self.outputs)
+        layer = Layer(kind, run, is_listed=is_listed)
+        return dataclasses.replace(self, inputs=inputs, outputs=outputs, bodies=[], layer=layer)
+
+    def left(self, kind: str, reason: str) -> "Node":
+        """This equation, as a near miss of a layer."""
+        return dataclasses.replace(self, layer=Layer(kind, None, reason))
 
     @contextlib.contextmanager
     def context(self) -> Iterator[None]:
@@ -109,12 +152,56 @@ class Node:
             result = self.primitive.bind(*arrays, **params)
         return list(result) if self.primitive.multiple_results else [result]
 
+    def derivative(self, moving: list[int]) -> Callable[..., Any]:
+        """Its custom rule, as a function of its inputs and of the tangents of those at `moving`.
+
+        That returns the outputs, and the tangents of the inexact ones or else a pullback for those.
+        """
+
+        def call(*inputs: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
+            outputs = self.bind(inputs)
+            return [y for y in outputs if jnp.issubdtype(y.dtype, jnp.inexact)], outputs
+
+        def rule(inputs: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> Any:
+            function, point = of_some(call, inputs, moving), [inputs[index] for index in moving]
+            if self.name == "custom_jvp_call":
+                return jax.jvp(function, point, list(tangents), has_aux=True)[:0:-1]
+            return jax.vjp(function, *point, has_aux=True)[:0:-1]
+
+        return rule
+
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Graph:
     inputs: list[Value]
     nodes: list[Node]
     outputs: list[Value]
+
+    def __str__(self) -> str:
+        names: dict[Value, str] = {}
+
+        def listed(values: Iterable[Value]) -> str:
+            return ", ".join(f"{names.setdefault(v, f'v{len(names)}')}:{v}" for v in values)
+
+        lines = [f"given {listed(self.inputs)}"]
+        for node in self.nodes:
+            name = node.layer.kind if node.layer else getattr(node.name, "__name__", node.name)
+            lines.append(f"{listed(node.outputs)} = {name}({listed(node.inputs)})")
+            lines += [f"  {line}" for body in node.bodies for line in str(body).splitlines()]
+        return "\n".join([*lines, f"return {listed(self.outputs)}"])
+
+    def with_layers(self, layers: Iterable[Node]) -> "Graph":
+        """The same function, with each layer in the place of the equations that only it needs."""
+        # What is made of Python numbers alone promotes differently from a kernel's result.
+        typed = (each for each in layers if not any(v.aval.weak_type for v in each.outputs))
+        makers = {value: layer for layer in typed for value in layer.outputs}
+        nodes = []
+        for node in self.nodes:
+            node = next((makers[value] for value in node.outputs if value in makers), node)
+            nodes += [*(makers[value] for value in node.inputs if value in makers), node]
+        graph = Graph(self.inputs, list(dict.fromkeys(nodes)), self.outputs)
+        graph.prune(keep_effects=True)
+        return graph
 
     def walk(self) -> Iterator[Node]:
         """Every equation, those of bodies included."""
@@ -179,21 +266,6 @@ class Graph:
                 found |= inner | {outer for outer, value in pairs if value in inner}
         return found
 
-    def origins(self) -> list[int | None]:
-        """For each output, the input that it merely hands on, if there is one.
-
-        NNX's transformations pass all of a module's arrays through a call, changed or not.
-        """
-        origins: dict[Value, int | None] = {value: i for i, value in enumerate(self.inputs)}
-        for node in self.nodes:
-            operands = [origins.get(value) for value in node.inputs]
-            if node.name in ("transpose", "reshard", "pvary"):
-                origins[node.output] = operands[0]
-            elif node.bodies and node.name not in ("cond", "while"):
-                for value, index in zip(node.outputs, node.bodies[0].origins(), strict=True):
-                    origins[value] = None if index is None else operands[index]
-        return [origins.get(value) for value in self.outputs]
-
     def readers(self) -> dict[Value, list[Node]]:
         """The equations that read each value, once for each operand that it is."""
         found: dict[Value, list[Node]] = {}
@@ -204,11 +276,8 @@ class Graph:
 
     def sole_consumers(self) -> dict[Value, Node]:
         """The equation that reads a value, for each value that is read just once."""
-        readers: dict[Value, Node | None] = dict.fromkeys(self.outputs)
-        for node in self.nodes:
-            for value in node.inputs:
-                readers[value] = None if value in readers else node
-        return {value: node for value, node in readers.items() if node is not None}
+        returned = set(self.outputs)
+        return {v: n[0] for v, n in self.readers().items() if len(n) == 1 and v not in returned}
 
 
 def scan_parts(node: Node, items: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:

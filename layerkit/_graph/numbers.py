@@ -2,19 +2,16 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from layerkit._graph.graph import Node, Value
+from layerkit._graph.graph import SEARCH_LIMIT, Node, Value
 from layerkit._graph.operations import COPIES
 
-# Nothing that is worth knowing lies behind a longer chain of equations.
-_DEEPEST = 32
-
-ELEMENTWISE: dict[str, Callable[..., Any]] = {
+ELEMENTWISE: dict[Any, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "sqrt", "abs")},
     **{name: getattr(np, name) for name in ("square", "floor", "exp2", "log2", "cbrt")},
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "pow")},
@@ -41,22 +38,26 @@ def literal(value: Value) -> float | None:
     return None if number is None else float(number)
 
 
-def entrywise(value: Value, given: dict[Value, np.ndarray]) -> np.ndarray | None:
-    """What one entry of a value is, for each of the `given` entries of the values behind it."""
+def entrywise(
+    value: Value, given: dict[Value, np.ndarray], through: Container[Any] = _OF_ENTRIES
+) -> np.ndarray | None:
+    """What one entry of a value is, for each of the `given` entries of the values behind it.
+
+    Those may pass only `through` the named operations.
+    """
     with np.errstate(all="ignore"):
-        return _evaluate(value, dict(given), _DEEPEST, whole=False)
+        return _evaluate(value, dict(given), SEARCH_LIMIT, through)
 
 
 def array(value: Value) -> np.ndarray | None:
     """The whole array, as for the weights that a resize makes from `arange`."""
-    with np.errstate(all="ignore"):
-        return _evaluate(value, {}, _DEEPEST, whole=True)
+    return entrywise(value, {}, _OF_ARRAYS)
 
 
-def _evaluate(value: Value, known: dict[Value, Any], depth: int, whole: bool) -> np.ndarray | None:
+def _evaluate(value: Value, known: dict[Value, Any], depth: int, through: Any) -> np.ndarray | None:
     if value in known:
         return known[value]
-    node, result = value.producer, None
+    node, result, whole = value.producer, None, through is _OF_ARRAYS
     if node is None:
         # An array's value would be known outside `jit` and not inside, and the two must agree.
         is_number = isinstance(value.constant, int | float | np.generic | np.ndarray)
@@ -65,11 +66,12 @@ def _evaluate(value: Value, known: dict[Value, Any], depth: int, whole: bool) ->
     elif depth and node.name in (_OF_ARRAYS if whole else _OF_ENTRIES):
         operands = []
         for operand in node.inputs:
-            if (each := _evaluate(operand, known, depth - 1, whole)) is None:
+            if (each := _evaluate(operand, known, depth - 1, through)) is None:
                 break
             operands.append(each)
         else:
-            result = _compute(node, operands, whole)
+            is_barred = node.name not in through and any(each.shape for each in operands)
+            result = None if is_barred else _compute(node, operands, whole)
     known[value] = result
     return result
 

@@ -1,17 +1,22 @@
 """JAX's primitives, sorted by what they do to their operands."""
 
 import math
+from typing import Any
 
 from layerkit._graph.graph import Node, Value
+from layerkit.conv3d.pooling.definition import max_pool
+from layerkit.norm.definition import add_rounding_error
 
 # Those that return their first operand, perhaps in another type or place.
-COPIES = frozenset(
+COPIES: frozenset[Any] = frozenset(
     {
         *("convert_element_type", "copy", "copy_p", "stop_gradient", "name", "reduce_precision"),
         *("sharding_constraint", "layout_constraint", "reshard", "pvary"),
-        "layerkit_add_rounding_error",
+        add_rounding_error,
     }
 )
+
+VIEWS = COPIES | {"reshape", "squeeze", "broadcast_in_dim", "transpose"}
 
 ELEMENTWISE = COPIES | {
     *("add", "add_any", "sub", "mul", "div", "rem", "neg", "abs", "sign", "max", "min", "clamp"),
@@ -38,8 +43,8 @@ MOVES = {
 }
 
 # Likewise, but the operands' own values say which entries.
-SELECTIONS = {
-    **dict.fromkeys(("reduce_max", "reduce_window_max", "layerkit_max_pool"), _FIRST),
+SELECTIONS: dict[Any, slice] = {
+    **dict.fromkeys(("reduce_max", "reduce_window_max", max_pool), _FIRST),
     **dict.fromkeys(("reduce_min", "reduce_window_min", "top_k"), _FIRST),
     **dict.fromkeys(("max", "min", "sort"), _ALL),
     **dict.fromkeys(("scatter-max", "scatter-min"), slice(0, 3, 2)),
@@ -50,6 +55,10 @@ SUMS = {
     **dict.fromkeys(("add", "add_any", "sub"), _ALL),
     "scatter-add": slice(0, 3, 2),
 }
+
+SUMS_OVER_DEVICES = frozenset({"psum", "psum_invariant"})
+REDUCTIONS = frozenset(f"reduce_{name}" for name in ("sum", "prod", "max", "min", "and", "or"))
+CUMULATIVE = frozenset({"cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"})
 
 BILINEAR = frozenset({"dot_general", "conv_general_dilated"})
 
@@ -67,6 +76,11 @@ def data_positions(node: Node) -> range:
 
 def data(node: Node) -> list[Value]:
     return [node.inputs[position] for position in data_positions(node)]
+
+
+def signals(node: Node) -> list[Value]:
+    """The operands that hold data and are dependent, each once."""
+    return list(dict.fromkeys(value for value in data(node) if value.dependent))
 
 
 def is_reshape(node: Node) -> bool:

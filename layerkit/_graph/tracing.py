@@ -1,4 +1,4 @@
-"""Turns a jaxpr into a graph. This is the one place that walks a jaxpr."""
+"""Turns a jaxpr into a graph."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -89,7 +89,7 @@ class Walker:
             branch = original if self.accelerated == "original" else faster
             return self._inline(branch, inputs[1:], equations, nodes)
         if name == "layerkit_op" and (self.keeps == "meaning" or self.keeps_whole(equation)):
-            node.name = f"layerkit_{params['op'].__name__}"
+            node.name = params["op"]
         elif name == "jit" and self.keeps == "meaning" and self.keeps_whole(equation):
             pass
         elif name in _CALLS and (self.keeps == "values" or _is_plain_jit(equation)):

@@ -7,9 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 from flax import errors, nnx
+from jax.extend import core
 
-from layerkit._core.capture import Captured, Finder, capture
-from layerkit._graph.tracing import Walker
+from layerkit._core import versions
+from layerkit._core.capture import Captured, ModuleFinder, capture
 
 _IN_TRAINING = (
     "sliding_window: the model changes its own state, as batch norm does in training mode. "
@@ -46,7 +47,7 @@ def set_streams(model: Model, streams: Streams) -> None:
 
 
 def _stream_variables(model: Model) -> list[nnx.RngState]:
-    finder = Finder()
+    finder = ModuleFinder()
     finder.open(model, "model")
     nodes = (
         node for module in finder.modules.values() for _, node in nnx.iter_graph(module, graph=True)
@@ -103,7 +104,28 @@ def _call_module(tree: Any, settings: Any, arrays: Any, inputs: Any) -> Any:
 def _call_stateless(captured: Captured, arrays: Any, inputs: Any) -> Any:
     """As `captured.call`, but raises if the model changes one of its arrays."""
     step = jax.jit(captured.step)
-    origins = Walker("meaning").graph(step.trace(arrays, inputs).jaxpr).origins()
+    origins = _origins(step.trace(arrays, inputs).jaxpr)
     if None in origins[len(origins) - len(arrays) :]:
         raise ValueError(_IN_TRAINING)
     return step(arrays, inputs)[0]
+
+
+def _origins(closed: Any) -> list[int | None]:
+    """For each output of a jaxpr, the input that it merely hands on, if there is one.
+
+    NNX's transformations pass all of a module's arrays through a call, changed or not.
+    """
+    jaxpr, _ = versions.open_jaxpr(closed)
+    origins: dict[Any, int | None] = {variable: i for i, variable in enumerate(jaxpr.invars)}
+
+    def origin(atom: Any) -> int | None:
+        return None if isinstance(atom, core.Literal) else origins.get(atom)
+
+    for equation in jaxpr.eqns:
+        body = equation.params.get("jaxpr", equation.params.get("call_jaxpr"))
+        if equation.primitive.name in ("transpose", "reshard", "pvary"):
+            origins[equation.outvars[0]] = origin(equation.invars[0])
+        elif body is not None:
+            for variable, index in zip(equation.outvars, _origins(body), strict=False):
+                origins[variable] = None if index is None else origin(equation.invars[index])
+    return list(map(origin, jaxpr.outvars))

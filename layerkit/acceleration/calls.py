@@ -14,12 +14,11 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.interpreters import ad
 
 from layerkit._core import versions
-from layerkit._core.identity import of_some
+from layerkit._graph.equations import WALKER
 from layerkit._graph.graph import Graph, Node
 from layerkit._graph.tracing import body_parameters
+from layerkit._graph.views import Layout, View, as_array
 from layerkit.acceleration import layout
-from layerkit.acceleration.equations import WALKER
-from layerkit.acceleration.views import Layout, View, as_array
 
 Array = jax.Array
 # How each of several arrays is seen, or None where it is seen as it is.
@@ -103,27 +102,6 @@ def _checkpoint(runner: Runner, node: Node, held: Sequence[Any]) -> list[Any]:
     return _join(node.bind(arrays, jaxpr=jaxpr), seen[0])
 
 
-def derivative(node: Node, moving: list[int]) -> Callable[..., Any]:
-    """The node's own rule, as a function of its inputs and of the tangents of those at `moving`.
-
-    It returns the outputs, and then the tangents of the inexact ones, or else a pullback for those.
-    """
-
-    def call(*inputs: Array) -> tuple[list[Array], list[Array]]:
-        outputs = node.bind(inputs)
-        return [output for output in outputs if _is_inexact(output)], outputs
-
-    def rule(inputs: Sequence[Array], tangents: Sequence[Array]) -> tuple[list[Array], Any]:
-        function, point = of_some(call, inputs, moving), [inputs[index] for index in moving]
-        if node.name == "custom_jvp_call":
-            _, result, outputs = jax.jvp(function, point, list(tangents), has_aux=True)
-        else:
-            _, result, outputs = jax.vjp(function, *point, has_aux=True)
-        return outputs, result
-
-    return rule
-
-
 class _Custom:
     """A custom function of the views' memory, whose rule is the node's own, accelerated too."""
 
@@ -164,7 +142,7 @@ class _Custom:
         ]
         seen = _join([tangents[i] for i in moving], tuple(self.layouts[i] for i in moving))
         outputs, results = self._accelerated(
-            derivative(self.node, moving), _join(primals, self.layouts), seen
+            self.node.derivative(moving), _join(primals, self.layouts), seen
         )
         outputs, each = self._as_body_does(outputs), iter(results)
         return outputs, [
@@ -177,7 +155,7 @@ class _Custom:
         values = [primal.value for primal in primals]
         self._learn_results(values)
         inputs = _join(values, self.layouts)
-        outputs, pullback = self._accelerated(derivative(self.node, moving), inputs, [])
+        outputs, pullback = self._accelerated(self.node.derivative(moving), inputs, [])
         residuals, tree = jax.tree.flatten(pullback, _is_view)
         arrays, layouts = _split(residuals)
         backward = functools.partial(self._backward, moving, tree, layouts)

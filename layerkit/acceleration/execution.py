@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from layerkit._graph.equations import WALKER
 from layerkit._graph.graph import Graph, Node, Value
 from layerkit._graph.tracing import body_parameters
+from layerkit._graph.views import as_array
 from layerkit.acceleration import calls, staging, state
-from layerkit.acceleration.equations import WALKER
 from layerkit.acceleration.rewriting import Rewriter
-from layerkit.acceleration.views import as_array
 
 # Each holds a compiled program, and the equations that it was made from.
 _MOST_PROGRAMS = 64
@@ -135,7 +135,7 @@ def _of_rule(node: Node, order: int) -> Hashable:
     moving = [index for index, value in inputs if value.has_type(jnp.inexact)]
 
     def differentiate(*arrays: jax.Array) -> Any:
-        outputs, result = calls.derivative(node, moving)(arrays, [arrays[i] for i in moving])
+        outputs, result = node.derivative(moving)(arrays, [arrays[i] for i in moving])
         if node.name == "custom_vjp_call":
             result = result([y for y in outputs if jnp.issubdtype(y.dtype, jnp.inexact)])
         return outputs, result

@@ -6,15 +6,16 @@ from typing import Any
 import jax.numpy as jnp
 
 from layerkit._graph import operations
+from layerkit._graph.axes import moved
 from layerkit._graph.graph import Node
-from layerkit.acceleration.views import Factor, Layout, View, as_array
+from layerkit._graph.layers.pool import window_order
+from layerkit._graph.views import View, as_array
 
 # These copies say something about the axes of their operand.
 _PLACEMENTS = {"sharding_constraint", "layout_constraint", "reshard"}
 ENTRYWISE = operations.ELEMENTWISE - _PLACEMENTS
 # These take operands that have size 1 along some axes.
 _BROADCASTING = {"add", "sub", "mul", "div", "max", "min", "eq", "ne", "lt", "le", "gt", "ge"}
-_REDUCTIONS = {f"reduce_{name}" for name in ("sum", "prod", "max", "min", "and", "or")}
 _WINDOW = "window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation"
 
 # For the equations that work on any order of axes: the parameters that name axes, and those that
@@ -35,11 +36,14 @@ def run(node: Node, held: Sequence[Any]) -> Sequence[Any]:
     has_views = any(isinstance(each, View) for each in held)
     # A norm's statistics may be broadcast to the whole volume, and should stay small.
     if (has_views or node.name == "broadcast_in_dim") and is_viewable(node):
-        if operations.is_layout(node) or node.name == "broadcast_in_dim":
-            return [move(node, View.of(held[0]))]
+        if node.name == "broadcast_in_dim":
+            places = list(map(int, node.params["broadcast_dimensions"]))
+            return [View.of(held[0]).broadcast(node.output.shape, places)]
+        if operations.is_layout(node):
+            return [moved(held[0], [node])]
         if node.name in ENTRYWISE:
             return _entrywise(node, held)
-        if node.name in _REDUCTIONS:
+        if node.name in operations.REDUCTIONS:
             return [_reduce(node, held[0].expanded())]
         if node.name in _AXIS_PARAMETERS:
             return _in_memory_order(node, held)
@@ -59,18 +63,7 @@ def is_viewable(node: Node) -> bool:
     )
 
 
-def move(node: Node, view: View) -> View:
-    """Does a transpose, a reshape or a broadcast."""
-    if node.name == "transpose":
-        return view.transpose(node.params["permutation"])
-    if node.name == "broadcast_in_dim":
-        return view.broadcast(
-            node.output.shape, list(map(int, node.params["broadcast_dimensions"]))
-        )
-    return view.reshape(node.output.shape)
-
-
-def permuted(params: dict[str, Any], order: Sequence[int], name: str) -> dict[str, Any]:
+def _permuted(params: dict[str, Any], order: Sequence[int], name: str) -> dict[str, Any]:
     """An equation's parameters, for operands that have been transposed by `order`."""
     naming, listing = _AXIS_PARAMETERS[name]
     changes: dict[str, Any] = {
@@ -81,18 +74,6 @@ def permuted(params: dict[str, Any], order: Sequence[int], name: str) -> dict[st
         is_one = not isinstance(axes, tuple)
         changes[key] = order.index(axes) if is_one else tuple(map(order.index, axes))
     return params | changes
-
-
-def window_order(node: Node, view: View) -> list[int]:
-    """The order of axes in which to run a window: the memory's, as far as that keeps the winners.
-
-    The first of equal entries wins, so the axes that a window spans must stay in their order.
-    """
-    if node.name == "reduce_window_sum":
-        return view.order
-    window = node.params["window_dimensions"]
-    spanned = (axis for axis, size in enumerate(window) if size > 1)
-    return [next(spanned) if window[axis] > 1 else axis for axis in view.order]
 
 
 def _leader(held: Sequence[Any]) -> View:
@@ -138,16 +119,7 @@ def _reduce(node: Node, view: View) -> View:
     reduced = [factor for axis in axes for factor in view.layout[axis]]
     changes = {"out_sharding": None} if "out_sharding" in node.params else {}
     places = tuple(sorted(map(stored.index, reduced)))
-    return without(view.layout, axes, node.bind([view.physical()], axes=places, **changes)[0])
-
-
-def without(seen: Layout, axes: Sequence[int], memory: Any) -> View:
-    """The view of `memory`, which is what remains in that layout when `axes` are reduced."""
-    kept = [axis for index, axis in enumerate(seen) if index not in axes]
-    stride, dense = 1, {}
-    for factor in sorted((f for axis in kept for f in axis), key=lambda f: f.stride):
-        dense[factor], stride = Factor(factor.size, stride), stride * factor.size
-    return View(memory, tuple(tuple(dense[factor] for factor in axis) for axis in kept))
+    return view.reduced(axes, node.bind([view.physical()], axes=places, **changes)[0])
 
 
 def _in_memory_order(node: Node, held: Sequence[Any]) -> Sequence[Any]:
@@ -157,5 +129,5 @@ def _in_memory_order(node: Node, held: Sequence[Any]) -> Sequence[Any]:
         View.of(each).transpose(order).array() if value.shape else as_array(each)
         for each, value in zip(held, node.inputs, strict=True)
     ]
-    results = node.bind(operands, **permuted(node.params, order, node.name))
+    results = node.bind(operands, **_permuted(node.params, order, node.name))
     return [View.of(result).untranspose(order) for result in results]

@@ -10,12 +10,11 @@ import jax
 
 from layerkit._core.tables import table
 from layerkit._graph import sources
-from layerkit._graph.graph import Node, Value
+from layerkit._graph.equations import CautiousWalker
+from layerkit._graph.graph import Node
+from layerkit._graph.views import as_array
 from layerkit.acceleration import staging, state, torch_modules
-from layerkit.acceleration.equations import CautiousWalker
-from layerkit.acceleration.replacement import Replacement
 from layerkit.acceleration.rewriting import Rewriter
-from layerkit.acceleration.views import as_array
 
 
 class Row(NamedTuple):
@@ -66,23 +65,13 @@ def report(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report
         return Report([Row("all", "", "", False, "its shapes are symbolic")])
     rows: dict[Node, Row] = {}
 
-    def note(layer: Replacement, reason: str | None) -> None:
-        if layer.kind:
-            described = _type((layer.inputs or layer.subject.inputs)[0])
-            rows[layer.last] = Row(
-                layer.kind, described, _place(layer.subject), not reason, reason or ""
-            )
+    def note(node: Node, reason: str) -> None:
+        if node.layer and node.layer.is_listed:
+            rows[node] = Row(node.layer.kind, str(node.inputs[0]), _place(node), not reason, reason)
 
-    def note_fusion(description: str, node: Node) -> None:
-        rows[node] = Row(f"fused: {description}", _type(node.inputs[0]), _place(node), True, "")
-
-    rewriter = Rewriter(note, note_fusion)
+    rewriter = Rewriter(note)
     jax.make_jaxpr(lambda *a: list(map(as_array, rewriter.run(graph, a))))(*call.arrays)
     return Report(rows.values())
-
-
-def _type(value: Value) -> str:
-    return f"{value.dtype}[{','.join(map(str, value.shape))}]"
 
 
 def _place(node: Node) -> str:

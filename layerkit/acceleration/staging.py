@@ -8,12 +8,13 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from layerkit._graph.graph import Graph, Node, Value
+from layerkit._graph.equations import WALKER
+from layerkit._graph.evaluation import Evaluation
+from layerkit._graph.graph import Graph, Node
 from layerkit._graph.tracing import ACCELERATED
+from layerkit._graph.views import as_array
 from layerkit.acceleration import calls
-from layerkit.acceleration.equations import WALKER
 from layerkit.acceleration.rewriting import Rewriter
-from layerkit.acceleration.views import as_array
 
 
 def has_symbolic_shapes(graph: Graph) -> bool:
@@ -34,7 +35,7 @@ def stage(graph: Graph, arrays: Sequence[Any], original: Callable[[], list[Any]]
         # `checkify` cannot look for NaN inside a kernel, but it reads equations whose results are
         # never used. Without `checkify`, the compiler drops these.
         if any(node.equations[0].effects for node in graph.nodes):
-            _run_without_effects(graph, arrays)
+            Evaluation().evaluate(_without_effects(graph), arrays)
         else:
             original()
         return list(map(as_array, rewriter.run(graph, arrays)))
@@ -63,43 +64,33 @@ class _InParts:
             return any(map(_cannot_branch, Graph([], [node], []).walk()))
 
         for barred, group in itertools.groupby(graph.nodes, is_barred):
-            nodes = list(group)
-            if barred:
-                _run(nodes, held, functools.partial(calls.run, self))
-                continue
-            inner = set(nodes)
+            nodes = dict.fromkeys(group)
             ends = [
                 value
                 for node in nodes
                 for value in node.outputs
-                if value in graph.outputs or not inner.issuperset(readers.get(value, ()))
+                if value in graph.outputs or any(n not in nodes for n in readers.get(value, ()))
             ]
-            jaxpr = jax.make_jaxpr(functools.partial(_results, nodes, dict(held), ends))()
-            held.update(
-                zip(ends, stage(WALKER.graph(jaxpr), [], core.jaxpr_as_fun(jaxpr)), strict=True)
-            )
+            part = Graph(list(held), list(nodes), ends), list(held.values())
+            if barred:
+                results = Evaluation(self._compute).evaluate(*part)
+            else:
+                jaxpr = jax.make_jaxpr(functools.partial(Evaluation().evaluate, *part))()
+                results = stage(WALKER.graph(jaxpr), [], core.jaxpr_as_fun(jaxpr))
+            held.update(zip(ends, results, strict=True))
         return [held.get(value, value.constant) for value in graph.outputs]
 
-
-def _run(
-    nodes: Sequence[Node], held: dict[Value, Any], call: Callable[..., Any] = Node.bind
-) -> None:
-    """Adds the results of `nodes` to `held`. Those that have bodies are run by `call`."""
-    for node in nodes:
+    def _compute(self, node: Node, values: Evaluation) -> list[Any]:
         with node.context():
-            operands = [held.get(value, value.constant) for value in node.inputs]
-            results = (call if node.bodies else Node.bind)(node, operands)
-        held.update(zip(node.outputs, map(as_array, results), strict=True))
+            operands = [values[value] for value in node.inputs]
+            results = calls.run(self, node, operands) if node.bodies else node.bind(operands)
+        return list(map(as_array, results))
 
 
-def _results(nodes: Sequence[Node], held: dict[Value, Any], ends: Sequence[Value]) -> list[Any]:
-    _run(nodes, held)
-    return [held[value] for value in ends]
-
-
-def _run_without_effects(graph: Graph, arrays: Sequence[Any]) -> None:
-    held = dict(zip(graph.inputs, arrays, strict=True))
+def _without_effects(graph: Graph) -> Graph:
+    known, nodes = set(graph.inputs), []
     for node in graph.nodes:
-        is_ready = all(value in held or value.producer is None for value in node.inputs)
-        if is_ready and not node.equations[0].effects:
-            _run([node], held)
+        if not node.equations[0].effects and all(v in known or not v.producer for v in node.inputs):
+            known.update(node.outputs)
+            nodes.append(node)
+    return Graph(graph.inputs, nodes, [])

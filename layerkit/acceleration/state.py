@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from layerkit._core.capture import Finder, is_nnx
+from layerkit._core.capture import ModuleFinder, is_nnx
 from layerkit._core.ordering import order_of, restore_order
 from layerkit.acceleration import torch_modules
 
@@ -18,7 +18,7 @@ class Call:
 
     def __init__(self, tag: object, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         self._tag = tag
-        finder = Finder(only=is_nnx)
+        finder = ModuleFinder(only=is_nnx)
         rebuild = finder.open(function, "function")
         parts = finder.modules, function, args, kwargs
         (leaves, tree), order = jax.tree.flatten(parts, is_nnx), order_of(parts)

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from layerkit._core.capture import Finder, is_nnx
+from layerkit._core.capture import ModuleFinder, is_nnx
 
 _REMEDY = (
     "Call layerkit.interop.from_torch(module, *example_inputs) instead. "
@@ -48,7 +48,7 @@ def advising(function: Any, arguments: Any) -> Iterator[None]:
 
 
 def _refers_to_module(function: Any, arguments: Any) -> bool:
-    finder = Finder(only=_is_module)
+    finder = ModuleFinder(only=_is_module)
     for part in (function, *jax.tree.leaves(arguments)):
         # What `from_torch` returns is an NNX module, and may hold its source.
         attributes = {} if is_nnx(part) else getattr(part, "__dict__", {})

@@ -134,7 +134,7 @@ def explain(
             key: concepts.channel_mask(
                 key, through[key], end.result.shape, channels.channel_axis(graph, end.result)
             )
-            for _, end, key, _ in route.legs
+            for _, end, key, _ in route.segments
             if end and key is not None
         }
 

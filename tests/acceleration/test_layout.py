@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 from layerkit import accelerate
-from layerkit.acceleration.views import View
+from layerkit._graph.views import View
 from tests.acceleration.compare import assert_same, lowered, with_gradients
 from tests.support import normal
 

@@ -3,23 +3,22 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from layerkit._graph import operations
 from layerkit._graph.graph import Graph, Node, Value
+from layerkit._graph.matching import following, preceding
+from layerkit.acceleration.fusion.definition import activate
+from layerkit.conv3d.convolution.definition import conv, transpose
+from layerkit.norm.definition import normalize
 
-CONVOLUTIONS = ("layerkit_conv", "layerkit_transpose")
-ACTIVATION, NORM = "layerkit_activate", "layerkit_normalize"
 
-
-@dataclasses.dataclass(frozen=True)
-class Reading:
-    """A volume that is `activation(norm(source))`, give or take reshapes. Either may be absent."""
+class Prologue(NamedTuple):
+    """`activation(norm(source))`, which a kernel computes as it reads. Either may be absent."""
 
     source: Value
     norm: Node | None = None
     activation: Node | None = None
-    # All the equations between the source and the volume.
-    covers: Sequence[Node] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,28 +27,26 @@ class Chain:
 
     Attributes:
       parts: the convolution's input, or the two that are joined along the channels to make it.
-        Without a convolution, the one reading is the whole chain.
-      covers: the other equations that it makes needless.
+        Without a convolution, the one part is the whole chain.
     """
 
     last: Node
-    parts: Sequence[Reading]
-    covers: Sequence[Node]
+    parts: Sequence[Prologue]
     convolution: Node | None = None
     norm: Node | None = None
     residual: Value | None = None
     activation: Node | None = None
 
 
-def is_op(node: Node | None, *names: str) -> bool:
+def is_op(node: Node, *ops: Any) -> bool:
     """Whether it is one of these ops, and a kernel can serve it."""
-    if node is None or node.name not in names or node.params["mapped"]:
+    if node.name not in ops or node.params["mapped"]:
         return False
     # In a model that is accelerated twice, an activation may have a norm fused in already.
-    if node.name == ACTIVATION and len(node.inputs) > 1:
+    if node.name is activate and len(node.inputs) > 1:
         return False
     spec = node.params["spec"]
-    backend = (spec.norm if node.name == ACTIVATION else spec).backend
+    backend = (spec.norm if node.name is activate else spec).backend
     return backend.implementation != "xla" and all(all(v.shape) for v in node.inputs)
 
 
@@ -61,72 +58,59 @@ def matrix_shape(norm: Node) -> tuple[int, int] | None:
     return math.prod(shape[: axes[0]]), math.prod(shape[axes[-1] + 1 :])
 
 
-class Finder:
+class ChainFinder:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._readers, self._consumers = graph.readers(), graph.sole_consumers()
         self._outputs = set(graph.outputs)
-        # The equations that a chain has taken for its own end.
+        # The equations that are in a convolution's epilogue already.
         self._taken: set[Node] = set()
 
     def chains(self) -> Iterator[Chain]:
         # Where two convolutions are added, the later one takes the sum.
-        convolutions = [node for node in reversed(self._graph.nodes) if is_op(node, *CONVOLUTIONS)]
-        chains = list(map(self._with_output, convolutions))
-        for node, chain in zip(convolutions, chains, strict=True):
-            parts, joins = self._parts(node)
-            readings = [self._input(part) for part in parts]
-            covers = [*chain.covers, *joins, *(n for each in readings for n in each.covers)]
-            yield dataclasses.replace(chain, parts=readings, covers=covers)
+        convolutions = [node for node in self._graph.nodes[::-1] if is_op(node, conv, transpose)]
+        for node, chain in [(node, self._with_epilogue(node)) for node in convolutions]:
+            yield dataclasses.replace(chain, parts=list(map(self._input, self._parts(node))))
         for node in self._graph.nodes:
-            if is_op(node, ACTIVATION) and node not in self._taken:
-                reading = self._reading(node.output)
-                yield Chain(node, [reading], [n for n in reading.covers if n is not node])
+            if is_op(node, activate) and node not in self._taken:
+                yield Chain(node, [self._prologue(node.output)])
 
-    def _with_output(self, convolution: Node) -> Chain:
+    def _with_epilogue(self, convolution: Node) -> Chain:
         """What follows it, as long as nothing else reads the values in between."""
-        nodes, channels = [convolution], convolution.output.shape[-1]
+        chain, channels = Chain(convolution, (), convolution), convolution.output.shape[-1]
 
-        def following() -> list[Node]:
-            steps = [self._consumers.get(nodes[-1].output)]
-            while steps[-1] and _keeps_entries(steps[-1]):
-                steps.append(self._consumers.get(steps[-1].output))
-            return [] if None in steps or steps[-1] in self._taken else list(filter(None, steps))
+        def next_step() -> tuple[Node | None, Value]:
+            self._taken.add(chain.last)
+            moves, node = following(chain.last.output, self._consumers, _keeps_entries)
+            return None if node in self._taken else node, (chain.last, *moves)[-1].output
 
-        norm = residual = activation = None
-        if (steps := following()) and is_op(steps[-1], NORM):
-            is_data = steps[-1].inputs[0] is [nodes[-1], *steps][-2].output
-            # The kernel adds `sum·gain` and `−mean·gain`, which is NaN if the gain is infinite.
-            is_bounded = steps[-1].params["spec"].epsilon > 0
-            if is_data and is_bounded and matrix_shape(steps[-1]) == (1, channels):
-                nodes, norm = nodes + steps, steps[-1]
-        if (steps := following()) and steps[-1].name == "add":
-            own = [nodes[-1], *steps][-2].output
-            (other,) = (value for value in steps[-1].inputs if value is not own)
+        node, y = next_step()
+        is_norm = node and is_op(node, normalize) and node.inputs[0] is y
+        # The kernel adds `sum·gain` and `−mean·gain`, which is NaN if the gain is infinite.
+        if node and is_norm and node.params["spec"].epsilon and matrix_shape(node) == (1, channels):
+            chain = dataclasses.replace(chain, last=node, norm=node)
+            node, y = next_step()
+        if node and node.name == "add":
+            (other,) = (value for value in node.inputs if value is not y)
             # XLA adds a broadcast term without ever storing it.
-            if other.shape == own.shape and not origin(other).made_by("broadcast_in_dim"):
-                nodes, residual = nodes + steps, other
+            if other.shape == y.shape and not origin(other).made_by("broadcast_in_dim"):
+                chain = dataclasses.replace(chain, last=node, residual=other)
+                node, y = next_step()
         # A bare activation is left to the convolutions that read it, so training need not save it.
-        if (
-            (steps := following())
-            and is_op(steps[-1], ACTIVATION)
-            and (norm or residual or not self._is_only_read(steps[-1]))
-        ):
-            nodes, activation = nodes + steps, steps[-1]
-        self._taken.update(nodes)
-        return Chain(nodes[-1], (), nodes[:-1], convolution, norm, residual, activation)
+        is_bare = chain.last is convolution
+        if node and is_op(node, activate) and not (is_bare and self._is_only_convolved(node)):
+            chain = dataclasses.replace(chain, last=node, activation=node)
+            self._taken.add(node)
+        return chain
 
-    def _parts(self, convolution: Node) -> tuple[Sequence[Value], list[Node]]:
+    def _parts(self, convolution: Node) -> Sequence[Value]:
         """The convolution of two joined volumes is the sum of theirs, and needs no copy."""
-        value, steps = convolution.inputs[0], []
-        while value in self._consumers and value.producer and _keeps_entries(value.producer):
-            steps.append(value.producer)
-            value = value.producer.inputs[0]
+        value = self._unshared_origin(convolution.inputs[0])
         join = value.made_by("concatenate")
         pays = (
             join is not None
             and value in self._consumers
-            and convolution.name == "layerkit_conv"
+            and convolution.name is conv
             and convolution.params["spec"].groups == 1
             and len(join.inputs) == 2
             and join.params["dimension"] == len(value.shape) - 1
@@ -134,43 +118,38 @@ class Finder:
             # The second convolution passes over the output again, which must be the smaller.
             and min(part.shape[-1] for part in join.inputs) >= convolution.output.shape[-1]
         )
-        return (join.inputs, [*steps, join]) if join and pays else (convolution.inputs[:1], [])
+        return join.inputs if join and pays else convolution.inputs[:1]
 
-    def _input(self, volume: Value) -> Reading:
-        reading = self._reading(volume)
-        if (last := reading.activation or reading.norm) is None:
-            return Reading(volume)
-        if self._is_only_read(last, reading.norm):
-            return reading
-        return Reading(volume)
+    def _unshared_origin(self, value: Value) -> Value:
+        return preceding(value, lambda n: _keeps_entries(n) and n.output in self._consumers)[0]
 
-    def _reading(self, value: Value) -> Reading:
-        covers: list[Node] = []
+    def _input(self, volume: Value) -> Prologue:
+        prologue = self._prologue(volume)
+        last = prologue.activation or prologue.norm
+        return (
+            prologue if last and self._is_only_convolved(last, prologue.norm) else Prologue(volume)
+        )
 
-        def take(name: str) -> Node | None:
-            nonlocal value
-            steps = [value.producer]
-            while steps[-1] and _keeps_entries(steps[-1]):
-                steps.append(steps[-1].inputs[0].producer)
-            node = steps[-1]
-            if node is None or not is_op(node, name) or node in self._taken:
-                return None
-            is_shared = covers and not all(n and n.output in self._consumers for n in steps)
-            if name == NORM and (is_shared or matrix_shape(node) is None):
-                return None
-            covers.extend(filter(None, steps))
-            value = node.inputs[0]
-            return node
+    def _prologue(self, value: Value) -> Prologue:
+        def free(value: Value, op: Any) -> Node | None:
+            node = origin(value).producer
+            return node if node and is_op(node, op) and node not in self._taken else None
 
-        activation, norm = take(ACTIVATION), take(NORM)
-        return Reading(value, norm, activation, covers)
+        activation = free(value, activate)
+        value = activation.inputs[0] if activation else value
+        norm = free(value, normalize)
+        if norm is None or matrix_shape(norm) is None:
+            return Prologue(value, None, activation)
+        is_own = self._unshared_origin(value) is norm.output and norm.output in self._consumers
+        if activation and not is_own:
+            return Prologue(value, None, activation)
+        return Prologue(norm.inputs[0], norm, activation)
 
-    def _is_only_read(self, node: Node, norm: Node | None = None) -> bool:
-        """Whether only convolutions read its output, and each can compute it as it does so."""
-        is_gated = node.name == ACTIVATION and node.params["spec"].activation.is_gated
+    def _is_only_convolved(self, node: Node, norm: Node | None = None) -> bool:
+        """Whether the node's output need never be stored, as each of its readers can compute it."""
+        is_gated = node.name is activate and node.params["spec"].activation.is_gated
         pending = [node.output]
-        while pending:
-            value = pending.pop()
+        for value in pending:
             if value in self._outputs:
                 return False
             for reader in self._readers.get(value, ()):
@@ -178,10 +157,8 @@ class Finder:
                     pending.append(reader.output)
                     continue
                 layer = self._convolution_of(value, reader)
-                if layer is None:
-                    return False
                 # A wider window reads an input several times.
-                if is_gated and layer.params["spec"].geometry.window != (1, 1, 1):
+                if not layer or (is_gated and layer.params["spec"].geometry.window != (1, 1, 1)):
                     return False
                 samples, channels = layer.inputs[0].shape[0], value.shape[-1]
                 if norm and matrix_shape(norm) not in ((1, channels), (samples, channels)):
@@ -190,14 +167,11 @@ class Finder:
 
     def _convolution_of(self, value: Value, reader: Node) -> Node | None:
         """The convolution that `reader` is or feeds, if `value` is a part of its input."""
-        layer: Node | None = reader
-        while layer and (layer is reader or _keeps_entries(layer)):
-            if is_op(layer, *CONVOLUTIONS):
-                break
-            layer = self._consumers.get(layer.output) if layer.outputs else None
-        if layer is None or not is_op(layer, *CONVOLUTIONS) or value in layer.inputs[1:]:
+        is_join = reader.name == "concatenate"
+        layer = following(reader.output, self._consumers, _keeps_entries)[1] if is_join else reader
+        if layer is None or not is_op(layer, conv, transpose) or value in layer.inputs[1:]:
             return None
-        return layer if value in self._parts(layer)[0] else None
+        return layer if value in self._parts(layer) else None
 
 
 def _keeps_entries(node: Node) -> bool:
@@ -206,6 +180,4 @@ def _keeps_entries(node: Node) -> bool:
 
 def origin(value: Value) -> Value:
     """What it is a reshape of, or else itself."""
-    while value.producer and _keeps_entries(value.producer):
-        value = value.producer.inputs[0]
-    return value
+    return preceding(value, _keeps_entries)[0]

@@ -1,53 +1,18 @@
 """The fused ops, as the plain composites that they stand for."""
 
 import dataclasses
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from layerkit._core.arguments import accumulator_type
+from layerkit._graph.layers.activation import Activation
 from layerkit.conv3d.convolution import gradient as convolutions
 from layerkit.conv3d.convolution.definition import ConvSpec
 from layerkit.norm.definition import NormSpec
 
 Array = jax.Array
-
-
-@dataclasses.dataclass(frozen=True)
-class Activation:
-    """One that the kernels have (`csrc/activation.h`).
-
-    A ramp is ReLU or leaky ReLU. The ways to write those differ in the derivative at zero.
-    """
-
-    kind: Literal["identity", "ramp", "gelu", "gelu_tanh", "silu"] = "identity"
-    slope: float = 0.0
-    slope_at_zero: float = 0.0
-
-    def __bool__(self) -> bool:
-        return self.kind != "identity"
-
-    def __str__(self) -> str:
-        return self.kind if self.kind != "ramp" else "leaky relu" if self.slope else "relu"
-
-    @property
-    def is_gated(self) -> bool:
-        """Whether it takes an exponential, which costs more than a pass over memory."""
-        return self.kind not in ("identity", "ramp")
-
-    def __call__(self, z: Array) -> Array:
-        if self.kind == "silu":
-            return jax.nn.silu(z)
-        if self.kind != "ramp":
-            return jax.nn.gelu(z, approximate=self.kind == "gelu_tanh") if self else z
-        # A product with a slope of zero would turn −∞ into NaN.
-        rest = self.slope * z if self.slope else lax.stop_gradient(jnp.maximum(z, 0))
-        if self.slope_at_zero != self.slope:
-            rest = lax.select(z == 0, self.slope_at_zero * z, rest)
-        return lax.select(z > 0, z, rest)
 
 
 class Affine(NamedTuple):

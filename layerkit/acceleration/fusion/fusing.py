@@ -1,30 +1,42 @@
-"""Runs a program of layerkit's ops with its chains fused."""
+"""The pass that makes one layer of each chain, and the code that runs those."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from layerkit._core import versions
-from layerkit._graph.evaluation import Evaluation
-from layerkit._graph.graph import Node
-from layerkit.acceleration.equations import CautiousWalker
+from layerkit._graph.equations import CautiousWalker
+from layerkit._graph.graph import Graph, Node, Value
+from layerkit._graph.layers import affine
+from layerkit._graph.layers.activation import Activation
+from layerkit._graph.rows import backend
+from layerkit._graph.views import View
 from layerkit.acceleration.fusion import chains, gradient, kernel_layout
-from layerkit.acceleration.fusion.chains import Chain, Reading
+from layerkit.acceleration.fusion.chains import Chain, Prologue
 from layerkit.acceleration.fusion.definition import (
     ActivateSpec,
-    Activation,
     Affine,
     FusedSpec,
     Operands,
+    activate,
 )
 from layerkit.conv3d.convolution import gradient as convolutions
-from layerkit.norm.definition import NormSpec, gain
+from layerkit.conv3d.convolution.definition import conv, transpose
+from layerkit.norm.definition import NormSpec, gain, normalize, train
 
 Array = jax.Array
-_FUSED = {name.removeprefix("layerkit_") for name in (*chains.CONVOLUTIONS, chains.NORM)}
+Arrays = Mapping[Value, Array]
+
+
+def may_gain(graph: Graph, layers: Sequence[Node]) -> bool:
+    has_link = any(node.layer and node.layer.kind == affine.KIND for node in layers) or any(
+        node.name == "conv_general_dilated" or chains.is_op(node, conv, transpose, normalize, train)
+        for node in graph.nodes
+    )
+    return has_link and backend().implementation != "xla"
 
 
 def _stays_a_call(equation: Any) -> bool:
@@ -32,47 +44,32 @@ def _stays_a_call(equation: Any) -> bool:
     if equation.primitive.name != "jit":
         return False
     inner = versions.open_jaxpr(equation.params["jaxpr"])[0].eqns
-    ops = {each.params["op"].__name__ for each in inner if each.primitive.name == "layerkit_op"}
-    return ops.isdisjoint({*_FUSED, "activate"})
+    return not any(
+        each.params.get("op") in (conv, transpose, normalize, activate) for each in inner
+    )
 
 
-_WALKER = CautiousWalker("meaning", accelerated="faster", keeps_whole=_stays_a_call)
+def fuse(jaxpr: Any) -> Graph:
+    graph = CautiousWalker("meaning", accelerated="faster", keeps_whole=_stays_a_call).graph(jaxpr)
+    found = list(chains.ChainFinder(graph).chains())
+    kernels = (kernel_layout.find(chain.convolution) for chain in found if chain.convolution)
+    return graph.with_layers([*filter(None, kernels), *map(_layer, found)])
 
 
-def run(function: Callable[..., Any], inputs: Any, note: Callable[[str, Node], None]) -> Any:
-    """Computes `function(inputs)`, on pytrees. `note(description, node)` learns of each fusion."""
-    leaves, tree = jax.tree.flatten(inputs)
-    jaxpr, results = jax.make_jaxpr(
-        lambda *leaves: function(jax.tree.unflatten(tree, leaves)), return_shape=True
-    )(*leaves)
-    graph = _WALKER.graph(jaxpr)
-    found = {chain.last: chain for chain in chains.Finder(graph).chains()}
-    layers = filter(None, (chain.convolution for chain in found.values()))
-    backends = {chains.origin(n.inputs[1]).producer: n.params["spec"].backend for n in layers}
+def _layer(chain: Chain) -> Node:
+    weighted = filter(None, (chain.convolution, chain.norm, *(part.norm for part in chain.parts)))
+    inputs = [part.source for part in chain.parts] + [v for n in weighted for v in n.inputs[1:]]
+    inputs += filter(None, [chain.residual])
 
-    def compute(node: Node, values: Evaluation) -> Sequence[Any]:
-        chain = found.get(node)
-        subject = (chain and chain.convolution) or node
-        with subject.context():
-            if (
-                node in backends
-                and node.name == "transpose"
-                and (shape := kernel_layout.as_reversal(node))
-            ):
-                kernel = values[node.inputs[0]].reshape(shape)
-                return [
-                    kernel_layout.reverse_axes(backends[node], kernel).reshape(node.output.shape)
-                ]
-            if chain is None:
-                return node.bind([values[value] for value in node.inputs])
-            if len(words := _describe(chain)) > 1:
-                note(" + ".join(words), subject)
-            y = (_convolve if chain.convolution else _activate)(chain, values)
-            return [y.reshape(node.output.shape)]
+    def run(*views: View) -> list[Array]:
+        values = {value: view.array() for value, view in zip(inputs, views, strict=True)}
+        y = (_convolve if chain.convolution else _activate)(chain, values)
+        return [y.reshape(chain.last.output.shape)]
 
-    covered = {node for chain in found.values() for node in chain.covers}
-    outputs = Evaluation(compute).evaluate(graph, leaves, covered)
-    return jax.tree.unflatten(jax.tree.structure(results), outputs)
+    words = _describe(chain)
+    return (chain.convolution or chain.last).as_layer(
+        f"fused: {' + '.join(words)}", run, inputs, chain.last.outputs, is_listed=len(words) > 1
+    )
 
 
 def _describe(chain: Chain) -> list[str]:
@@ -89,7 +86,7 @@ def _activation(node: Node | None) -> Activation:
     return node.params["spec"].activation if node else Activation()
 
 
-def _affine(norm: Node, values: Evaluation, samples: int | None = None) -> Affine:
+def _affine(norm: Node, values: Arrays, samples: int | None = None) -> Affine:
     statistics = (values[value] for value in norm.inputs[1:])
     shape = samples and (chains.matrix_shape(norm), samples)
     return _coefficients(norm.params["spec"], shape, *statistics)
@@ -107,20 +104,20 @@ def _coefficients(
     return Affine(*(jnp.broadcast_to(a.reshape(matrix), (samples, matrix[1])) for a in affine))
 
 
-def _activate(chain: Chain, values: Evaluation) -> Array:
-    (reading,), spec = chain.parts, chain.last.params["spec"]
-    x = values[reading.source]
-    if reading.norm is None:
+def _activate(chain: Chain, values: Arrays) -> Array:
+    (part,), spec = chain.parts, chain.last.params["spec"]
+    x = values[part.source]
+    if part.norm is None:
         return gradient.activate(spec, x, None)
-    spec = ActivateSpec(spec.activation, reading.norm.params["spec"])
-    return gradient.activate(spec, x, _affine(reading.norm, values))
+    spec = ActivateSpec(spec.activation, part.norm.params["spec"])
+    return gradient.activate(spec, x, _affine(part.norm, values))
 
 
-def _convolve(chain: Chain, values: Evaluation) -> Array:
+def _convolve(chain: Chain, values: Arrays) -> Array:
     assert chain.convolution is not None
-    node, transposed = chain.convolution, chain.convolution.name == "layerkit_transpose"
+    node, transposed = chain.convolution, chain.convolution.name is transpose
     kernel, bias = values[node.inputs[1]], values[node.inputs[2]] if node.inputs[2:] else None
-    if not chain.covers:
+    if len(_describe(chain)) == 1:
         layer = convolutions.transpose if transposed else convolutions.conv
         return layer(node.params["spec"], values[node.inputs[0]], kernel, bias)
     scale = None
@@ -129,7 +126,7 @@ def _convolve(chain: Chain, values: Evaluation) -> Array:
         bias = shift + scale * (-centre if bias is None else bias - centre)
     y = values[chain.residual].reshape(node.output.shape) if chain.residual else None
 
-    def add_part(part: Reading, kernel: Array, is_last: bool) -> Array:
+    def add_part(part: Prologue, kernel: Array, is_last: bool) -> Array:
         x = values[part.source].reshape(*node.inputs[0].shape[:-1], -1)
         after = _activation(chain.activation if is_last else None)
         before = _activation(part.activation)

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 
 from layerkit._core import dispatch
 from layerkit._core.autodiff import differentiable
+from layerkit._graph.layers.activation import Activation
 from layerkit.acceleration.fusion import definition, native
 from layerkit.acceleration.fusion.definition import (
     ActivateSpec,
-    Activation,
     Affine,
     FusedSpec,
     Operands,
@@ -40,7 +40,7 @@ def _activate(spec: ActivateSpec, x: Array, affine: Affine | None) -> Array:
 
         dx = dz·gain    dcentre = −s·gain    dgain = p    dshift = s
     """
-    # A ramp alone, or a map alone, is left to XLA, which joins it with its neighbours.
+    # A ReLU alone, or a map alone, is left to XLA, which joins it with its neighbours.
     if spec.activation.is_gated or (spec.activation and affine):
         return _run("activate", spec, x, affine, x=x)
     return definition.activate(spec, x, affine)

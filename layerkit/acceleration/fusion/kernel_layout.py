@@ -14,6 +14,8 @@ from layerkit._core.autodiff import differentiable
 from layerkit._core.dispatch import Backend
 from layerkit._core.native import Library
 from layerkit._graph.graph import Node
+from layerkit._graph.views import View
+from layerkit.acceleration.fusion import chains
 
 Array = jax.Array
 
@@ -21,7 +23,20 @@ Array = jax.Array
 _FEWEST_WEIGHTS = 1 << 14
 
 
-def as_reversal(transpose: Node) -> tuple[int, int, int] | None:
+def find(convolution: Node) -> Node | None:
+    """The transpose that gives a convolution its kernel, as a layer, if it is such a one."""
+    node = chains.origin(convolution.inputs[1]).made_by("transpose")
+    if node is None or (shape := _as_reversal(node)) is None:
+        return None
+    backend, result = convolution.params["spec"].backend, node.output.shape
+
+    def run(kernel: View) -> list[Array]:
+        return [reverse_axes(backend, kernel.array().reshape(shape)).reshape(result)]
+
+    return node.as_layer("kernel layout", run, is_listed=False)
+
+
+def _as_reversal(transpose: Node) -> tuple[int, int, int] | None:
     """The shape in which this transpose reverses three axes, if it does and is large."""
     shape = transpose.inputs[0].shape
     moved = [axis for axis in transpose.params["permutation"] if shape[axis] > 1]

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from layerkit._core.native import Library, Options
+from layerkit._graph.layers.activation import Activation
 from layerkit.acceleration.fusion.definition import (
     ActivateSpec,
-    Activation,
     Affine,
     FusedSpec,
     Operands,
@@ -28,7 +28,7 @@ def fused_conv(library: Library, spec: FusedSpec, operands: Operands) -> Array:
     of_samples = _present(x, _stacked(affine), residual)
     options = {
         **convolutions.options(spec.conv),
-        **_reading("input", spec.before, affine),
+        **_prologue("input", spec.before, affine),
         **_named("output_activation", spec.after),
         "has_residual": residual is not None,
         "has_scale": scale is not None,
@@ -50,12 +50,12 @@ def kernel_grad(
     prepared = _present(x, _stacked(affine))
     inputs = [dy, *prepared] if spec.transposed else [*prepared, dy]
     result = convolutions.kernel_type(library, spec.conv, *(x, dy)[:: -1 if spec.transposed else 1])
-    reading = _reading("dy" if spec.transposed else "x", spec.before, affine)
+    prologue = _prologue("dy" if spec.transposed else "x", spec.before, affine)
     return library.call(
         "conv_kernel_grad",
         [result],
         *inputs,
-        options={**convolutions.options(spec.conv), **reading},
+        options={**convolutions.options(spec.conv), **prologue},
         batch_axes=([0] * len(inputs), [None]),
     )[0]
 
@@ -108,7 +108,7 @@ def _stacked(affine: Affine | None) -> Array | None:
     return None if affine is None else jnp.stack(affine, 1)
 
 
-def _reading(volume: str, activation: Activation, affine: Affine | None) -> Options:
+def _prologue(volume: str, activation: Activation, affine: Affine | None) -> Options:
     return {
         f"{volume}_has_affine": affine is not None,
         **_named(f"{volume}_activation", activation),

@@ -9,7 +9,7 @@ from layerkit._graph.graph import Value
 from layerkit._graph.operations import is_layout
 from layerkit.relevance.composites import Composite, default_composite
 from layerkit.relevance.engine import roles, treatments
-from layerkit.relevance.engine.layers import Block, Layer, Plan
+from layerkit.relevance.engine.plan import Block, Layer, Plan
 from layerkit.relevance.rules import Rule, ZBox, tolerates_inexact_zeros
 
 # The usual names of a module's main array, which add nothing to the module's own.
@@ -58,19 +58,19 @@ def assign(plan: Plan, given: Composite | None) -> set[Value]:
     """
     layers = list(plan.layers())
     composite = given or default_composite()
-    weighted = [layer for layer in layers if layer.chain]
+    weighted = [layer for layer in layers if layer.folded]
     inner = plan.graph.feeders(roles.is_weighted) if composite.last else set()
     last = [layer for layer in weighted if layer.outputs[0] not in inner]
     if given:
         _check_used(given, weighted, last)
     exact = False
     for layer in weighted:
-        assert layer.chain
+        assert layer.folded
         rule = _choose(composite, layer, layer.outputs[0] not in inner)
         layer.rule = getattr(rule, "__name__", type(rule).__name__)
         # The bounds of `ZBox` are those of the layer's own input, after any normalisation.
         folds_input = not isinstance(rule, ZBox)
-        layer.backward = functools.partial(treatments.weighted, layer.chain, rule, folds_input)
+        layer.backward = functools.partial(treatments.weighted, layer.folded, rule, folds_input)
         exact |= not tolerates_inexact_zeros(rule)
     maxima = {layer.node for layer in layers if layer.rule == "winner"}
     return plan.graph.feeders(maxima.__contains__, plan.graph.outputs if exact else ())
@@ -117,10 +117,10 @@ def _name(layer: Layer, index: int) -> str:
     numbered = f"{layer.kind}_{index}"
     if layer.node is None:
         return numbered
-    if layer.chain is None and layer.kind != "embedding":
+    if layer.folded is None and layer.kind != "embedding":
         return "/".join([*sources.scopes(layer.node), numbered])
-    node = layer.chain.product if layer.chain else layer.node
-    kernel = layer.chain.kernel if layer.chain else node.inputs[0]
+    node = layer.folded.product if layer.folded else layer.node
+    kernel = layer.folded.kernel if layer.folded else node.inputs[0]
     parts = (kernel.facts.path or "").split("/")
     for redundant in (("value",), _KERNEL_NAMES):
         if parts and parts[-1] in redundant:

@@ -5,9 +5,11 @@ from functools import partial
 
 import jax.numpy as jnp
 
-from layerkit._graph import operations, patterns
+from layerkit._graph import matching, operations
 from layerkit._graph.graph import Graph, Node, Value
+from layerkit._graph.layers import norm, softmax
 from layerkit._graph.operations import BILINEAR, ELEMENTWISE, MOVES, SUMS
+from layerkit.conv3d.pooling.definition import max_pool
 from layerkit.relevance.composites import Composite
 from layerkit.relevance.engine import (
     complex_maps,
@@ -22,10 +24,11 @@ from layerkit.relevance.engine import (
     treatments,
 )
 from layerkit.relevance.engine.facts import GATES
-from layerkit.relevance.engine.layers import Backward, Layer
+from layerkit.relevance.engine.plan import Backward, Layer
+from layerkit.relevance.marks import mark_p
 
 _KINDS = {
-    **dict.fromkeys(("reduce_window_max", "layerkit_max_pool"), "max_pool"),
+    **dict.fromkeys(("reduce_window_max", max_pool), "max_pool"),
     **dict.fromkeys(("reduce_max", "max", "scatter-max"), "max"),
     **dict.fromkeys(("reduce_min", "min", "reduce_window_min", "scatter-min"), "min"),
     "reduce_window_sum": "avg_pool",
@@ -38,24 +41,26 @@ class Classifier:
 
     def __init__(self, graph: Graph, composite: Composite, over_positions: Container[Node]) -> None:
         self.composite, self.over_positions = composite, over_positions
-        self.chains: dict[Value, folding.Chain] = {}
+        self.folded: dict[Value, folding.FoldedLayer] = {}
         self.means: dict[Value, list[Node]] = {}
         self.functions = elementwise.Functions()
         self.nodes = graph.nodes
-        self.lowerings = {normalizers.lowering(v) for node in graph.nodes for v in node.outputs}
-        self.similarities, self.trails = prototypes.similarities(graph)
-        consumers = graph.sole_consumers()
+        self.max_subtractions = {
+            normalizers.max_subtraction(v) for node in graph.nodes for v in node.outputs
+        }
+        self.similarities, self.terms = prototypes.similarities(graph)
+        consumers = folding.foldable_consumers(graph)
         for value in self.similarities:
             # A prototype is no bias of the layer before it.
-            consumers.pop(self.trails[value].features, None)
+            consumers.pop(self.terms[value].features, None)
         for node in graph.nodes:
-            if not node.outputs or node.output in self.chains or node.output in self.means:
+            if not node.outputs or node.output in self.folded or node.output in self.means:
                 continue
             if roles.is_weighted(node):
-                chain = folding.chain_from(node, consumers, self.functions)
-                self.chains[chain.output] = chain
+                folded = folding.folded_layer(node, consumers, self.functions)
+                self.folded[folded.output] = folded
             elif node.name in ("reduce_sum", "reduce_window_sum") and node.output.dependent:
-                if mean := patterns.mean_from(node, consumers):
+                if mean := norm.mean_from(node, consumers):
                     self.means[mean[-1].output] = mean
             elif node.name in ELEMENTWISE and node.output not in self.similarities:
                 self.functions.add(node)
@@ -68,15 +73,15 @@ class Classifier:
             backward = partial(complex_maps.share, whole)
             return Layer("complex", "share", whole.inputs, whole.outputs, backward, node)
         if output in self.similarities:
-            backward = partial(prototypes.share, self.trails, output)
-            return _layer("similarity", "match", node, [self.trails[output].features], backward)
-        if chain := self.chains.get(output):
-            kind = "dense" if chain.product.name == "dot_general" else "conv"
+            backward = partial(prototypes.share, self.terms, output)
+            return _layer("similarity", "match", node, [self.terms[output].features], backward)
+        if folded := self.folded.get(output):
+            kind = "dense" if folded.product.name == "dot_general" else "conv"
             # `assignment` gives it its rule, once all layers have their names.
-            return Layer(kind, "", [chain.input], [output], treatments.absorb, node, chain)
+            return Layer(kind, "", [folded.input], [output], treatments.absorb, node, folded)
         if mean := self.means.get(output):
             return _share(_KINDS.get(mean[0].name, "mean"), mean, mean[0].dependents)
-        if match := patterns.softmax(node):
+        if match := softmax.softmax(node):
             backward = partial(treatments.softmax, match)
             return _layer("softmax", "attn_lrp", node, [match.logits], backward)
         if tokens := roles.looked_up_tokens(node):
@@ -87,26 +92,26 @@ class Classifier:
         if output in self.functions:
             root, name = self.functions.activation(output)
             return _pass(name if output.has_type(jnp.floating) else None, "pass", node, [root])
-        if node.name.startswith("mark_"):
+        if node.primitive is mark_p and node.name != "copy":
             return _marked(node)
         if node.name in MOVES or node.name in operations.SELECTIONS:
             return _move(node)
-        if centring := patterns.centring(node):
+        if centring := norm.centring(node):
             return _share("center", centring[1], [centring[0]])
-        if node in self.lowerings or normalizers.subtracts_minimum(node):
+        if node in self.max_subtractions or normalizers.subtracts_minimum(node):
             return _pass("offset", "signal", node, node.inputs[:1])
         if layer := _log_sum_exp(node):
             return layer
         if node.name in SUMS or roles.is_resize(node):
             kind = _KINDS.get(node.name, "sum") if node.name in SUMS else "resize"
-            return _share(kind, [node], _sources(node))
+            return _share(kind, [node], operations.signals(node))
         if node.name in BILINEAR:
             return self._matrix_product(node)
         if node.name in ("mul", "div"):
             return self._product(node)
         raise _refusal(node)
 
-    def _shift(self, node: Node, affine: elementwise.Affine) -> Layer:
+    def _shift(self, node: Node, affine: elementwise.ScaleAndShift) -> Layer:
         # A batch norm's shift is a bias, and rules that leave a bias nothing leave it nothing.
         rules = self.composite.conv, self.composite.dense
         conserving = all(getattr(rule, "bias", "absorb") != "absorb" for rule in rules)
@@ -116,7 +121,7 @@ class Classifier:
         return _layer("shift", "absorb", node, [affine.source], partial(treatments.shift, affine))
 
     def _product(self, node: Node) -> Layer:
-        if pair := patterns.hypotenuse(node):
+        if pair := norm.hypotenuse(node):
             return _layer("hypot", "share", node, pair, partial(treatments.by_squares, pair))
         kind, signals = products.signals(node)
         treatment = self.composite.deviation
@@ -135,13 +140,9 @@ class Classifier:
         signals = [value for value in node.inputs if value.facts.role not in fixed]
         if len(signals) == 1:
             return _share(kind, [node], signals, "cp_lrp" if kind == "attention" else "signal")
-        inputs = _sources(node)
+        inputs = operations.signals(node)
         backward = partial(treatments.share, [node], inputs, 2)
         return _layer(kind, "attn_lrp" if kind == "attention" else "half", node, inputs, backward)
-
-
-def _sources(node: Node) -> list[Value]:
-    return list(dict.fromkeys(value for value in operations.data(node) if value.dependent))
 
 
 def _layer(
@@ -180,13 +181,13 @@ def _log_sum_exp(node: Node) -> Layer | None:
     """With its maximum held constant, it is a sum of exponentials, shared by their softmax."""
     if logarithm := normalizers.restored_logarithm(node):
         return _pass("logsumexp", "softmax", node, [logarithm])
-    if pair := patterns.log_add_exp(node):
-        backward = partial(treatments.softly_larger, pair)
+    if pair := softmax.log_add_exp(node):
+        backward = partial(treatments.logaddexp, pair)
         return _layer("logsumexp", "softmax", node, pair, backward, conserves=True)
-    if patterns.log_softmax(node):
-        total = patterns.source(node.inputs[1], patterns.VIEWS)
+    if softmax.log_softmax(node):
+        total = matching.source(node.inputs[1], operations.VIEWS)
         is_restored = total.producer and normalizers.restored_logarithm(total.producer)
-        if is_restored or normalizers.is_lowered_logarithm(total):
+        if is_restored or normalizers.is_shifted_logarithm(total):
             raise errors.no_rule(node, "a log-softmax that is not the last layer")
     return None
 
@@ -201,7 +202,7 @@ def _move(node: Node) -> Layer:
     elif node.name in ("reduce_max", "reduce_min"):
         inputs, backward = node.inputs, partial(treatments.first_of_many, node)
     else:
-        inputs = _sources(node)
+        inputs = operations.signals(node)
         backward = partial(treatments.follow, node, inputs)
     if node.name not in MOVES:
         return _layer(kind, "winner", node, inputs, backward, conserves=True)

@@ -8,9 +8,9 @@ import math
 
 import jax.numpy as jnp
 
-from layerkit._graph import patterns
 from layerkit._graph.axes import input_axes_of_kernel, output_axes_of_kernel
 from layerkit._graph.graph import Graph, Node, Value
+from layerkit._graph.layers import softmax
 from layerkit.relevance.engine import axes, roles
 
 # The smallest usual vocabulary is one of characters, and a large one is of words or their pieces.
@@ -68,7 +68,7 @@ def _is_vocabulary(graph: Graph, head: Node, classes: int) -> bool:
         return False
     if any(_are_embeddings(x, width) for x in graph.inputs):
         return True
-    in_steps = (node.name == "scan" or patterns.softmax(node) for node in graph.walk())
+    in_steps = (node.name == "scan" or softmax.softmax(node) for node in graph.walk())
     return classes >= _MANY_WORDS and bool(lookups or any(in_steps))
 
 

@@ -66,7 +66,7 @@ def _steps(nodes: Sequence[Node], ends: list[Value], inner: Callable[[Value], bo
 
 
 def _step(node: Node) -> Step:
-    signals = list(dict.fromkeys(value for value in operations.data(node) if value.dependent))
+    signals = operations.signals(node)
     if node.name == "scan":
         (body,) = node.bodies
         ends = [value for value in body.outputs if value.dependent]

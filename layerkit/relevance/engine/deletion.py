@@ -16,7 +16,7 @@ from layerkit.relevance import patches
 from layerkit.relevance import start as starts
 from layerkit.relevance.engine import propagation, routes, samples
 from layerkit.relevance.engine.forward import Settings, Values
-from layerkit.relevance.engine.layers import Plan
+from layerkit.relevance.engine.plan import Plan
 from layerkit.relevance.engine.routes import Route
 from layerkit.relevance.explanation import LayerRelevance
 from layerkit.relevance.scheduling import in_each_step
@@ -51,11 +51,16 @@ def plan_test(graph: Graph, plan: Plan, route: Route) -> Test | None:
 
     The deviations then count as constants.
     """
-    norms = [each for leg in route.legs for each in leg.plan.layers() if each.rule == "measured"]
+    norms = [
+        each
+        for segment in route.segments
+        for each in segment.plan.layers()
+        if each.rule == "measured"
+    ]
     if not norms:
         return None
     whole = route if route.is_whole else routes.whole_route(plan, route.first)
-    if whole.legs[0].plan.refusal():
+    if whole.segments[0].plan.refusal():
         for norm in norms:
             norm.rule = "signal"
         return None

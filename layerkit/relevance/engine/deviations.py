@@ -12,8 +12,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from layerkit._graph import patterns
 from layerkit._graph.graph import Node, Value
+from layerkit._graph.layers.norm import centring
 from layerkit._graph.operations import ELEMENTWISE, MOVES
 from layerkit.relevance.engine import treatments
 from layerkit.relevance.engine.forward import Values
@@ -46,7 +46,7 @@ def _history(deviation: Value, entries: int) -> Deviation:
         if value in found.sources or node in found.nodes:
             return
         is_statistic = value.facts.role in _STATISTICS or _size(value) < entries
-        if node and (is_statistic or patterns.centring(node)):
+        if node and (is_statistic or centring(node)):
             for operand in node.dependents:
                 visit(operand)
             found.nodes.append(node)

@@ -4,8 +4,9 @@ from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 
-from layerkit._graph import curves, operations, patterns
+from layerkit._graph import matching, operations
 from layerkit._graph.graph import Node, Value
+from layerkit._graph.layers import activation
 from layerkit._graph.operations import COPIES
 from layerkit.relevance.engine import roles
 
@@ -18,7 +19,7 @@ class Link(NamedTuple):
     depth: int
 
 
-class Affine(NamedTuple):
+class ScaleAndShift(NamedTuple):
     """A constant scale and shift of `source`."""
 
     source: Value
@@ -53,12 +54,12 @@ class Functions:
             return
         kind = _kind(node) if len(operands) == 1 and source.dependent else "activation"
         # `hard_sigmoid` begins with a shift, and a sigmoid made from `tanh` ends with one.
-        match = node.output.facts.role == "gate" and curves.curve(node.output)
+        match = node.output.facts.role == "gate" and activation.curve(node.output)
         if match and self._common_source(source, match.argument) is match.argument:
             source, kind = match.argument, "activation"
         self._links[node.output] = Link(source, kind, self._depth(source) + 1)
 
-    def shift(self, value: Value, *, before_activation: bool = False) -> Affine | None:
+    def shift(self, value: Value, *, before_activation: bool = False) -> ScaleAndShift | None:
         """The scale and shift that end at `value`, if the shift counts as a bias.
 
         It does not where it normalises the model's input. Nor does a plain number between two
@@ -83,13 +84,13 @@ class Functions:
             source = self._affine(link.source).source
         return source, name
 
-    def _affine(self, value: Value) -> Affine:
+    def _affine(self, value: Value) -> ScaleAndShift:
         nodes = []
         while (link := self._links.get(value)) and link.kind != "activation":
             assert value.producer
             nodes.append(value.producer)
             value = link.source
-        return Affine(value, tuple(nodes[::-1]))
+        return ScaleAndShift(value, tuple(nodes[::-1]))
 
     def _depth(self, value: Value) -> int:
         return self._links[value].depth if value in self else 0
@@ -108,4 +109,4 @@ def _kind(node: Node) -> Literal["copy", "scale", "shift", "activation"]:
         return "copy"
     if node.name in ("add", "sub"):
         return "shift"
-    return "scale" if node.name == "neg" or patterns.is_scaling(node) else "activation"
+    return "scale" if node.name == "neg" or matching.is_scaling(node) else "activation"

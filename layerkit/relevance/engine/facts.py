@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from layerkit._graph import curves, numbers, operations, patterns
+from layerkit._graph import matching, numbers, operations
 from layerkit._graph.graph import Graph, Node, Value, scan_parts
+from layerkit._graph.layers import activation, softmax
 from layerkit._graph.operations import BILINEAR, COPIES, ELEMENTWISE, MOVES, SELECTIONS
 from layerkit.relevance.engine import normalizers, roles
 
@@ -69,7 +70,7 @@ def tag(graph: Graph, inputs: Sequence[Facts]) -> list[Facts]:
     # An exponential is known for a weight only where it is summed and divided by, which is later.
     if weights := {raised for node in graph.nodes for raised in normalizers.weights(node)}:
         results = (value for node in graph.nodes for value in node.outputs)
-        _tag_nodes(graph, {value for value in results if patterns.exponential(value) in weights})
+        _tag_nodes(graph, {value for value in results if softmax.exponential(value) in weights})
     return [value.facts for value in graph.outputs]
 
 
@@ -152,7 +153,7 @@ def _facts(node: Node, output: Value) -> Facts:
             random=random,
             training=merged.training,
         )
-    curve = curves.curve(output) if node.name in ELEMENTWISE else None
+    curve = activation.curve(output) if node.name in ELEMENTWISE else None
     role = _CURVE_ROLES[curve.kind] if curve else _role(node)
     return Facts(
         dependent=True,
@@ -218,7 +219,7 @@ def _is_nonnegative(node: Node) -> bool:
         return False
     if node.name in ("logistic", "exp", "exp2", "abs", "square"):
         return True
-    if node.name in patterns.POWERS:
+    if node.name in matching.POWERS:
         return known[0]
     if node.name == "max":
         return any(known)
@@ -231,7 +232,7 @@ def _is_nonnegative(node: Node) -> bool:
 def _role(node: Node) -> Role | None:
     if node.name == "logistic" or roles.is_marked_gate(node):
         return "gate"
-    if patterns.softmax(node):
+    if softmax.softmax(node):
         return "softmax"
     given = [value.facts.role for value in operations.data(node) if value.dependent]
     role = _common_role(given)
@@ -241,13 +242,13 @@ def _role(node: Node) -> Role | None:
         return next(value.facts.role for value in node.inputs if value is not divisor)
     if node.name in ("top_k", "sort", "reduce_max") and role in GATES:
         return role
-    if _is_power_of_gate(node) or _is_decay(node) or normalizers.lowering(node.output):
+    if _is_power_of_gate(node) or _is_decay(node) or normalizers.max_subtraction(node.output):
         return "gate"
-    if patterns.is_square(node) and role != "deviation":
+    if matching.is_square(node) and role != "deviation":
         return "variance" if node.name == "dot_general" else "square"
     if node.name == "reduce_sum" and role == "gate":
-        squared = patterns.source(node.inputs[0]).producer
-        return "variance" if squared and patterns.is_square(squared) else None
+        squared = matching.source(node.inputs[0]).producer
+        return "variance" if squared and matching.is_square(squared) else None
     if node.name == "mul" and set(given) == {"gate", "rate"}:
         return "rate"
     if role in GATES:
@@ -258,7 +259,7 @@ def _role(node: Node) -> Role | None:
         return "variance" if role in ("square", "variance") else None
     if node.name not in ELEMENTWISE:
         return None
-    if role == "variance" and patterns.is_root(node):
+    if role == "variance" and matching.is_root(node):
         return "deviation"
     # The variance may be written as E[x²] − E[x]².
     return "variance" if set(given) == {"variance", "square"} else role
@@ -266,12 +267,12 @@ def _role(node: Node) -> Role | None:
 
 def _is_power_of_gate(node: Node) -> bool:
     """The gate may be a sigmoid of a parameter, and the exponent depend on `x`, as in RG-LRU."""
-    if node.name not in patterns.POWERS or (patterns.exponent(node) or 0) < 0:
+    if node.name not in matching.POWERS or (matching.exponent(node) or 0) < 0:
         return False
     base = node.inputs[0]
     if base.dependent:
         return base.facts.role in GATES
-    curve = curves.curve(patterns.viewed(base))
+    curve = activation.curve(matching.viewed(base))
     return bool(curve and curve.kind == "sigmoid")
 
 
@@ -279,7 +280,7 @@ def _is_decay(node: Node) -> bool:
     """Whether it raises a constant to a gate or a rate, and the result may be below one."""
     if node.name not in ("exp", "exp2", "pow") or node.dependents != node.inputs[-1:]:
         return False
-    raised, argument = patterns.exponential(node.output), node.inputs[-1].facts
+    raised, argument = softmax.exponential(node.output), node.inputs[-1].facts
     # A stored factor has no known sign, but no model multiplies its state by more than one.
     grows = raised and raised.rate > 0 and argument.nonnegative
     return argument.role in ("gate", "rate") and not grows
@@ -306,12 +307,12 @@ def _role_of_gates(node: Node, role: Role | None) -> Role | None:
 def _keeps_rate(node: Node) -> bool:
     if node.name == "dot_general":
         return len(node.dependents) == 1 and not node.params["dimension_numbers"][0][0]
-    return node.name in ("neg", "add", "sub", "cumsum", "reduce_sum") or patterns.is_scaling(node)
+    return node.name in ("neg", "add", "sub", "cumsum", "reduce_sum") or matching.is_scaling(node)
 
 
 def _is_batch_variance(node: Node, role: Role | None) -> bool:
     """Whether it takes a root of a variance over the batch."""
-    if role != "deviation" or not patterns.is_root(node):
+    if role != "deviation" or not matching.is_root(node):
         return False
     return any(
         total.name != "reduce_sum" or _sums_over_batch(total)

@@ -7,28 +7,30 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from layerkit._graph import numbers, operations, patterns
+from layerkit._graph import matching, numbers, operations
 from layerkit._graph.axes import (
     input_axes_of_kernel,
+    moved,
     moved_axes,
     moved_axis,
     output_axes_of_kernel,
+    padded,
+    unmoved,
     varying_axes,
 )
 from layerkit._graph.graph import Graph, Node, Value
+from layerkit._graph.layers import activation, affine
 from layerkit.relevance.engine import roles
-from layerkit.relevance.engine.elementwise import Affine, Functions
+from layerkit.relevance.engine.elementwise import Functions, ScaleAndShift
 from layerkit.relevance.engine.forward import Values
 from layerkit.relevance.shares import Linear
 
 Array = jax.Array
 Padding = tuple[tuple[int, int], ...]
-# These activations begin with a shift or a negation, which is no part of the layer before them.
-_BEGIN_AFFINE = ("hard_sigmoid", "log_sigmoid")
 
 
 @dataclasses.dataclass(frozen=True)
-class Chain:
+class FoldedLayer:
     """A convolution or matrix product, and the equations around it that fold into it.
 
     Attributes:
@@ -42,7 +44,7 @@ class Chain:
 
     product: Node
     steps: tuple[Node, ...]
-    before: Affine | None = None
+    before: ScaleAndShift | None = None
     moves: tuple[Node, ...] = ()
     padding: Padding = ()
     by_sample: bool = False
@@ -65,25 +67,17 @@ class Chain:
 
     def in_product_layout(self, array: Array, count: int | None = None) -> Array:
         """Undoes the reshapes and transposes among the first `count` steps, or among all."""
-        return undo_moves(self.steps[:count], array)
+        steps = (self.product, *self.steps[:count])
+        if any(map(operations.is_layout, steps)):
+            return unmoved(jnp.broadcast_to(array, steps[-1].output.shape), steps)
+        return array
 
     def in_operand_layout(self, array: Array) -> Array:
         """Does to an array what `moves` do to the input, but leaves it without `padding`."""
-        array = jnp.broadcast_to(array, self.input.shape)
-        for move in self.moves:
-            if move.name == "transpose":
-                array = array.transpose(move.params["permutation"])
-            elif move.name == "pad":
-                array = _pad(array, move.params["padding_config"])
-            else:
-                array = array.reshape(move.output.shape)
-        return self.unpadded(array)
-
-    def padded(self, array: Array) -> Array:
-        return _pad(array, self.padding)
+        return self.unpadded(moved(jnp.broadcast_to(array, self.input.shape), self.moves))
 
     def unpadded(self, array: Array) -> Array:
-        return _pad(array, self.padding, -1)
+        return padded(array, self.padding, -1)
 
     def fold(self, kernel: Array, scale: Array | None) -> Array:
         """The kernel with the scale of `steps` in it, which is in the product's layout."""
@@ -126,40 +120,13 @@ def coefficients(
     rearranged: Callable[[Array, int], Array] = lambda constant, _: constant,
 ) -> tuple[Array | None, Array | None]:
     """The scale and the shift that the steps amount to, each None if there is none."""
-    scale, bias = None, None
-    for index, step in enumerate(steps):
-        constants = [value for value in step.inputs if not value.dependent]
-        constant = rearranged(values.widened(*constants), index) if constants else 0
-        if step.name == "neg" or (step.name == "sub" and step.inputs[1].dependent):
-            factor, shift = jnp.asarray(-1, values.dtype), constant
-        elif step.name in ("mul", "div"):
-            factor, shift = jnp.asarray(constant if step.name == "mul" else 1 / constant), 0
-        else:
-            factor, shift = None, -constant if step.name == "sub" else constant
-        if factor is not None:
-            scale = factor if scale is None else scale * factor
-            bias = None if bias is None else bias * factor
-        if not isinstance(shift, int):
-            bias = shift if bias is None else bias + shift
-    return scale, bias
-
-
-def undo_moves(steps: Sequence[Node], array: Array) -> Array:
-    """Undoes the reshapes, transposes and pads among the steps."""
-    for step in reversed(steps):
-        if step.name == "transpose":
-            array = jnp.broadcast_to(array, step.output.shape)
-            array = array.transpose(np.argsort(step.params["permutation"]).tolist())
-        elif operations.is_reshape(step):
-            array = jnp.broadcast_to(array, step.output.shape).reshape(step.inputs[0].shape)
-        elif step.name == "pad":
-            array = _pad(array, step.params["padding_config"], -1)
-    return array
-
-
-def _pad(array: Array, widths: Sequence[Sequence[int]], sign: int = 1) -> Array:
-    config = [(sign * low, sign * high, 0) for low, high, *_ in widths]
-    return jax.lax.pad(array, np.zeros((), array.dtype), config) if config else array
+    return affine.combine(
+        (
+            affine.Step(step.name, small=int(step.inputs[0].dependent)),
+            next((rearranged(values.widened(v), i) for v in step.inputs if not v.dependent), None),
+        )
+        for i, step in enumerate(steps)
+    )
 
 
 def _placed(array: Array, axes: dict[int, int], rank: int) -> Array:
@@ -176,11 +143,23 @@ def sample_axes(product: Node) -> tuple[int, int] | None:
     if product.name == "conv_general_dilated":
         return (numbers.lhs_spec[0], numbers.out_spec[0]) if input_axes_of_kernel(product) else None
     free = set(range(len(operand.shape))) - set(input_axes_of_kernel(product))
-    moved = moved_axis(product, operand, min(free)) if free else None
-    return None if moved is None else (min(free), moved)
+    place = moved_axis(product, operand, min(free)) if free else None
+    return None if place is None else (min(free), place)
 
 
-def chain_from(product: Node, consumers: Mapping[Value, Node], functions: Functions) -> Chain:
+def foldable_consumers(graph: Graph) -> dict[Value, Node]:
+    """The sole reader of each value, unless that is the shift or negation in an activation."""
+    consumers = graph.sole_consumers()
+    for node in graph.nodes:
+        is_end = node.name in ("mul", "div", "neg") and len(node.dependents) == 1
+        if is_end and (match := activation.named(node.output, ("hard_sigmoid", "log_sigmoid"))):
+            consumers.pop(match[1], None)
+    return consumers
+
+
+def folded_layer(
+    product: Node, consumers: Mapping[Value, Node], functions: Functions
+) -> FoldedLayer:
     """A batch of one cannot tell a scale for each sample from a batch norm's, so both fold."""
     samples = sample_axes(product)
     (_, *steps), (_, *shared) = (_steps_from(product, consumers, s) for s in (samples, None))
@@ -189,15 +168,15 @@ def chain_from(product: Node, consumers: Mapping[Value, Node], functions: Functi
     while steps and operations.is_layout(steps[-1]):
         steps.pop()
     by_sample = len(steps) > len(shared) or before[0] != shared_before[0]
-    return Chain(product, tuple(steps), *before, by_sample)
+    return FoldedLayer(product, tuple(steps), *before, by_sample)
 
 
 def _before(
     product: Node, functions: Functions, samples: tuple[int, int] | None
-) -> tuple[Affine | None, tuple[Node, ...], Padding]:
+) -> tuple[ScaleAndShift | None, tuple[Node, ...], Padding]:
     """The scale and shift just before a product, if they vary only by channel and by `samples`."""
     value, moves = product.dependents[0], list[Node]()
-    while not (affine := functions.shift(value)):
+    while not (before := functions.shift(value)):
         node = value.producer
         if node is None or not (
             operations.is_layout(node)
@@ -207,7 +186,7 @@ def _before(
             return None, (), ()
         moves.insert(0, node)
         value = node.inputs[0]
-    constants = [v for node in affine.nodes for v in node.inputs if not v.dependent]
+    constants = [v for node in before.nodes for v in node.inputs if not v.dependent]
     alike = set(range(len(value.shape))).difference(*map(varying_axes, constants))
     for move in moves:
         alike = alike if move.name == "pad" else moved_axes(move, alike)
@@ -215,11 +194,11 @@ def _before(
     folds = (
         axes
         and 0 not in value.shape
-        and affine.source.shape == value.shape
+        and before.source.shape == value.shape
         and alike >= set(range(len(product.dependents[0].shape))) - {*axes, *(samples or ())[:1]}
-        and not any(map(roles.shifts_norm, affine.nodes))
+        and not any(map(roles.shifts_norm, before.nodes))
     )
-    return (affine, tuple(moves), padding) if folds and padding is not None else (None, (), ())
+    return (before, tuple(moves), padding) if folds and padding is not None else (None, (), ())
 
 
 def _pads_zeros(node: Node) -> bool:
@@ -269,9 +248,7 @@ def _steps_from(
 def _folds(node: Node, value: Value, channels: set[int]) -> bool:
     if node.output.shape != value.shape or not node.output.has_type(jnp.floating):
         return False
-    if any(call.params.get("name") in _BEGIN_AFFINE for call in node.equations[1:]):
-        return False
-    if patterns.is_scaling(node):
+    if matching.is_scaling(node):
         scale = next(operand for operand in node.inputs if operand is not value)
         return varying_axes(scale) <= channels
     return node.name in ("add", "sub", "neg") or _is_cast(node)
@@ -281,7 +258,7 @@ def attach_biases(graph: Graph) -> None:
     """Rewrites `(x@W + h@U) + b` as `x@W + (h@U + b)`, so that the bias belongs to a layer."""
     for body in (body for node in graph.nodes for body in node.bodies):
         attach_biases(body)
-    consumers = graph.sole_consumers()
+    consumers = foldable_consumers(graph)
     products = (node for node in graph.nodes if roles.is_weighted(node))
     ends = {_steps_from(node, consumers, sample_axes(node))[-1].output for node in products}
     replacements: dict[Node, list[Node]] = {}
@@ -289,23 +266,18 @@ def attach_biases(graph: Graph) -> None:
         if total.name != "add" or len(total.dependents) != 2:
             continue
         # `vmap` may have put a transpose between the sum and the bias.
-        moves = [total]
-        while (shift := consumers.get(moves[-1].output)) and operations.is_layout(shift):
-            moves.append(shift)
+        moves, shift = matching.following(total.output, consumers, operations.is_layout)
         layers = [term for term in total.inputs if term in ends and term in consumers]
         if not (layers and shift and shift.name == "add" and len(shift.dependents) == 1):
             continue
-        if (
-            total.inputs[0].shape != total.inputs[1].shape
-            or moves[-1].output.shape != shift.output.shape
-        ):
+        sums = total, *moves
+        if len({v.shape for v in total.inputs}) > 1 or sums[-1].output.shape != shift.output.shape:
             continue
         added: list[Node] = []
         shift.inputs = [
-            _repeat(moves[1:] + [shift] * (term is layers[-1]), term, added)
-            for term in total.inputs
+            _repeat(moves + [shift] * (term is layers[-1]), term, added) for term in total.inputs
         ]
-        replacements |= {move: [] for move in moves} | {shift: [*added, shift]}
+        replacements |= {move: [] for move in sums} | {shift: [*added, shift]}
     graph.nodes = [new for node in graph.nodes for new in replacements.get(node, [node])]
 
 

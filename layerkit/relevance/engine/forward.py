@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from layerkit._core.sharding import partitioned
-from layerkit._graph import convolution, pooling, recurrence
 from layerkit._graph.evaluation import Evaluation
 from layerkit._graph.graph import Graph, Node, Value, scan_parts
+from layerkit._graph.layers import linear, pool, recurrence
 from layerkit._graph.operations import BILINEAR, COPIES, is_layout
-from layerkit.conv3d import max_pool3d
 from layerkit.conv3d.pooling import gradient as pools
+from layerkit.conv3d.pooling.definition import max_pool
+from layerkit.conv3d.resizing.definition import resample
 from layerkit.relevance.engine import roles
 from layerkit.relevance.scheduling import after
 
@@ -105,10 +106,10 @@ def _scan(node: Node, arrays: list[Array], settings: Settings) -> tuple[list[Arr
 
 
 def _compute(node: Node, arrays: Sequence[Array], *, exact: bool) -> list[Array]:
-    if node.name == "conv_general_dilated" and not convolution.obstacle(node):
+    if node.name == "conv_general_dilated" and not linear.obstacle(node):
         return [_convolve(node, arrays, exact).astype(node.output.dtype)]
-    if node.name == "reduce_window_max" and not pooling.obstacle(node):
-        return [pooling.pool(max_pool3d, node.params, *arrays)]
+    if node.name == "reduce_window_max" and not pool.obstacle(node):
+        return [pool.max_pool(pool.windows_of(node.params), *arrays)]
     return node.bind(arrays, precision=_FLOAT32) if node.name in BILINEAR else node.bind(arrays)
 
 
@@ -116,17 +117,17 @@ def run_widened(node: Node, arrays: Sequence[Array], *, exact: bool = False) -> 
     """Computes an equation on data in the type of the relevance, and stays in that type."""
     if node.name in COPIES:
         return list(arrays[:1])
-    if node.name == "layerkit_resample":
+    if node.name is resample:
         # Its jaxpr is traced for the model's type.
         return [node.bind([arrays[0].astype(node.output.dtype)])[0].astype(arrays[0].dtype)]
-    if node.name == "layerkit_max_pool" and arrays[0].dtype != node.output.dtype:
+    if node.name is max_pool and arrays[0].dtype != node.output.dtype:
         return list(partitioned(pools.max_pool, node.params["spec"], arrays[0]))
     if node.name == "scatter-add":
         # Its own combiner is traced for the model's type.
         operand, indices, updates = arrays
         numbers, mode = node.params["dimension_numbers"], node.params["mode"]
         return [jax.lax.scatter_add(operand, indices, updates, numbers, mode=mode)]
-    if node.name == "conv_general_dilated" and not convolution.obstacle(node):
+    if node.name == "conv_general_dilated" and not linear.obstacle(node):
         return [_convolve(node, arrays, exact)]
     if node.name in BILINEAR:
         return node.bind(arrays, precision=_FLOAT32, preferred_element_type=None)
@@ -137,7 +138,7 @@ def _convolve(node: Node, arrays: Sequence[Array], exact: bool) -> Array:
     """`exact` rules out Winograd's method. Other platforms than the CPU get float32 always."""
     specs = [call.params["spec"] for call in node.equations if "spec" in call.params]
     is_plain = any(spec.backend.implementation == "xla" for spec in specs)
-    run = convolution.Convolution(node).in_own_layout
+    run = linear.Convolution(node).in_own_layout
     fast = functools.partial(run, implementation="xla" if is_plain else None)
     precise = functools.partial(fast, precision=_FLOAT32)
     return (

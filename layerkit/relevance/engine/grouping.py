@@ -24,7 +24,7 @@ from layerkit.relevance.engine import (
 )
 from layerkit.relevance.engine.classification import Classifier
 from layerkit.relevance.engine.facts import Facts
-from layerkit.relevance.engine.layers import Block, Layer, Plan
+from layerkit.relevance.engine.plan import Block, Layer, Plan
 
 Classify = Callable[[Graph], Classifier]
 

@@ -9,11 +9,12 @@ from collections.abc import Callable, Iterable
 import jax
 import jax.numpy as jnp
 
-from layerkit._graph import curves, operations, patterns
+from layerkit._graph import matching, operations
 from layerkit._graph.axes import varying_axes
 from layerkit._graph.graph import Graph, Node, Value
+from layerkit._graph.layers import activation, softmax
+from layerkit._graph.matching import POWERS
 from layerkit._graph.operations import COPIES, MOVES, SELECTIONS, SUMS
-from layerkit._graph.patterns import POWERS
 from layerkit.relevance.engine import normalizers, roles, twins
 from layerkit.relevance.engine.facts import GATES
 from layerkit.relevance.engine.model import WALKER
@@ -66,15 +67,15 @@ def _find(graph: Graph, outputs: Iterable[Value], given: Logits) -> Logits:
 
 def _argument(node: Node) -> tuple[Value, float] | None:
     """What it squashes, if it does, and the factor that makes a logit of that."""
-    if match := patterns.softmax(node) or patterns.log_softmax(node):
+    if match := softmax.softmax(node) or softmax.log_softmax(node):
         return match.logits, match.rate
-    if raised := patterns.exponential(node.output):
-        lowered = normalizers.lowering(node.output)
-        is_plain = lowered and lowered.output is patterns.source(raised.argument)
-        return (lowered.inputs[0], raised.rate) if lowered and is_plain else raised
+    if raised := softmax.exponential(node.output):
+        shifted = normalizers.max_subtraction(node.output)
+        is_plain = shifted and shifted.output is matching.source(raised.argument)
+        return (shifted.inputs[0], raised.rate) if shifted and is_plain else raised
     if node.name == "logistic":
         return node.inputs[0], 1
-    curve = curves.curve(node.output)
+    curve = activation.curve(node.output)
     return curve and (curve.argument, 1 if curve.rises else -1)
 
 
@@ -94,7 +95,7 @@ def _repeat(graph: Graph, node: Node, logits: Logits) -> list[Value]:
         return []
     if node.name in POWERS:
         return _power(graph, node, logits)
-    if node.name in _LOGARITHMS and patterns.summed_exponentials(node.inputs[0]):
+    if node.name in _LOGARITHMS and softmax.summed_exponentials(node.inputs[0]):
         return []
     if node.name == "mul" and _weighs_classes(node):
         return []
@@ -131,7 +132,7 @@ def _product(graph: Graph, node: Node, logits: Logits) -> list[Value]:
 
 def _power(graph: Graph, node: Node, logits: Logits) -> list[Value]:
     """A power of a probability is a product of it. Neither a squared error nor a length is one."""
-    base, exponent = node.inputs[0], patterns.exponent(node)
+    base, exponent = node.inputs[0], matching.exponent(node)
     is_positive = base.facts.nonnegative or base.facts.role == "softmax"
     is_root = exponent is not None and exponent % 1
     if node.dependents != [base] or base.facts.role == "variance" or not (is_positive or is_root):
@@ -144,8 +145,8 @@ def _power(graph: Graph, node: Node, logits: Logits) -> list[Value]:
 def _weighs_classes(node: Node) -> bool:
     """Whether it begins an expected value, as a soft argmax does, which is no probability."""
     scale, signal = sorted(node.inputs, key=lambda value: value.dependent)
-    producer = patterns.source(signal).producer
-    match = producer and patterns.softmax(producer)
+    producer = matching.source(signal).producer
+    match = producer and softmax.softmax(producer)
     if producer and not match and (divisor := normalizers.normalizer(producer)):
         return bool(varying_axes(scale) - varying_axes(divisor))
     return bool(match and varying_axes(scale) & set(match.axes))

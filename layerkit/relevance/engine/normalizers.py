@@ -5,18 +5,17 @@ from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 
-from layerkit._graph import operations, patterns
+from layerkit._graph import matching, operations
 from layerkit._graph.axes import varying_axes
 from layerkit._graph.graph import Node, Value
-from layerkit._graph.operations import BILINEAR, COPIES, ELEMENTWISE, MOVES, SELECTIONS, SUMS
-from layerkit._graph.patterns import VIEWS, source
+from layerkit._graph.layers import softmax
+from layerkit._graph.matching import source
+from layerkit._graph.operations import BILINEAR, COPIES, ELEMENTWISE, MOVES, SELECTIONS, SUMS, VIEWS
 
 _SCALED = {*COPIES, *MOVES, "mul", "div"}
 _MAXIMA = ("max", "reduce_max", "reduce_window_max", "scatter-max", "cummax", "argmax")
 _MINIMA = ("min", "reduce_min", "reduce_window_min", "scatter-min", "cummin", "argmin")
 _REDUCTIONS = {*SUMS, *SELECTIONS, "cummax", "cummin"}
-# A numerator is made of the terms of its normaliser within this many values.
-_NEAR = 64
 
 
 class Extreme(NamedTuple):
@@ -50,12 +49,12 @@ def normalizer(node: Node) -> Value | None:
     return None
 
 
-def weights(node: Node) -> list[patterns.Exponential]:
+def weights(node: Node) -> list[softmax.Exponential]:
     """The exponentials by whose sum it divides: those of a softmax that is written in pieces."""
     operand = normalizer(node)
-    divisor = operand and not patterns.softmax(node) and _divisor(node, operand)
+    divisor = operand and not softmax.softmax(node) and _divisor(node, operand)
     terms = [source(term, _SCALED) for term in _terms(divisor)] if divisor else []
-    return [raised for term in terms if (raised := patterns.exponential(term))]
+    return [raised for term in terms if (raised := softmax.exponential(term))]
 
 
 def weighing(node: Node) -> tuple[Node, Value] | None:
@@ -73,14 +72,14 @@ def weighing(node: Node) -> tuple[Node, Value] | None:
     )
 
 
-def _identity(value: Value) -> Value | patterns.Exponential:
+def _identity(value: Value) -> Value | softmax.Exponential:
     """The same for `exp(z)` each time that it is written."""
-    return patterns.exponential(source(value, VIEWS)) or source(value, VIEWS)
+    return softmax.exponential(source(value, VIEWS)) or source(value, VIEWS)
 
 
-def lowering(exponential: Value) -> Node | None:
+def max_subtraction(exponential: Value) -> Node | None:
     """The subtraction in `exp(z − max(z))`, which only keeps the exponential from overflowing."""
-    raised = patterns.exponential(exponential)
+    raised = softmax.exponential(exponential)
     if not (raised and raised.argument.dependent):
         return None
     node = source(raised.argument, COPIES | {"mul", "div", "select_n"}).made_by("sub")
@@ -92,15 +91,17 @@ def restored_logarithm(node: Node) -> Value | None:
     """The logarithm in `log Σ exp(z − max(z)) + max(z)`, which is a log-sum-exp."""
     if node.name == "add" and len(node.dependents) == 2:
         for logarithm, maximum in (node.inputs, node.inputs[::-1]):
-            if is_lowered_logarithm(logarithm) and _extreme(source(maximum, _SCALED - {"gather"})):
+            if is_shifted_logarithm(logarithm) and _extreme(source(maximum, _SCALED - {"gather"})):
                 return logarithm
     return None
 
 
-def is_lowered_logarithm(value: Value) -> bool:
+def is_shifted_logarithm(value: Value) -> bool:
     """Matches `log Σ exp(z − max(z))`, perhaps scaled and shifted."""
     logarithm = source(value, _SCALED | {"add", "sub"}).made_by("log", "log2")
-    return bool(logarithm and any(map(lowering, patterns.summed_exponentials(logarithm.inputs[0]))))
+    return bool(
+        logarithm and any(map(max_subtraction, softmax.summed_exponentials(logarithm.inputs[0])))
+    )
 
 
 def subtracts_minimum(node: Node) -> bool:
@@ -117,7 +118,7 @@ def _divisor(node: Node, operand: Value) -> Value | None:
     inverse = source(operand, _SCALED - {"div"} | {"min"}).producer
     if inverse and inverse.name == "div" and not inverse.inputs[0].dependent:
         return inverse.inputs[1]
-    return inverse.inputs[0] if inverse and (patterns.exponent(inverse) or 0) < 0 else None
+    return inverse.inputs[0] if inverse and (matching.exponent(inverse) or 0) < 0 else None
 
 
 def _is_broadcast(operand: Value, output: Value) -> bool:
@@ -126,10 +127,14 @@ def _is_broadcast(operand: Value, output: Value) -> bool:
     return entries < math.prod(output.shape) or bool(by_segment)
 
 
-def _terms(total: Value, depth: int = 4) -> list[Value]:
-    """What a value is a function of a sum or an extreme of."""
+def _terms(total: Value) -> list[Value]:
+    """What a value is a function of a sum or an extreme of, or of several in a row."""
+    return matching.search(total, _own_terms)[1:]
+
+
+def _own_terms(total: Value) -> list[Value]:
     while (node := total.producer) and not reduces(node):
-        data = _data(node)
+        data = operations.signals(node)
         if node.name == "scan":
             accumulates = node.bodies[0].outputs[node.outputs.index(total)].made_by("add")
             return data if accumulates else []
@@ -145,28 +150,19 @@ def _terms(total: Value, depth: int = 4) -> list[Value]:
         if node.name not in ELEMENTWISE and node.name not in MOVES:
             return []
         total = data[0]
-    if not (node and depth and (reduces(node) or node.name in _REDUCTIONS)):
-        return []
-    return [each for term in _data(node) for each in (term, *_terms(term, depth - 1))]
-
-
-def _data(node: Node) -> list[Value]:
-    return list(dict.fromkeys(value for value in operations.data(node) if value.dependent))
+    return operations.signals(node) if node and (reduces(node) or node.name in _REDUCTIONS) else []
 
 
 def _feeds(term: Value, numerator: Value) -> bool:
     """Whether the numerator is made from the term, or from what that is a function of."""
-    root, found = source(term, ELEMENTWISE | VIEWS | {"pad"}), [numerator]
-    for value in found:
-        if value.producer and len(found) < _NEAR:
-            found += [each for each in value.producer.dependents if each not in found]
-    return term in found or root in found
+    found = matching.search(numerator, lambda v: v.producer.dependents if v.producer else ())
+    return term in found or source(term, ELEMENTWISE | VIEWS | {"pad"}) in found
 
 
 def _extreme(value: Value) -> Extreme | None:
     """The maximum or minimum that a value is a copy of, taken in one step or in several."""
     found = None
-    while (node := value.producer) and (data := _data(node)):
+    while (node := value.producer) and (data := operations.signals(node)):
         name = _picks_extreme(node) if node.name == "gather" else node.name
         # A `max` with a constant only guards against an empty axis.
         if name in (*_MAXIMA, *_MINIMA) and (name not in ELEMENTWISE or len(data) == 2):
@@ -186,11 +182,8 @@ def _extreme(value: Value) -> Extreme | None:
 
 def _picks_extreme(gather: Node) -> str | None:
     """`"argmax"` or `"argmin"`, if it picks by that of its own operand, as PyTorch's `max` does."""
-    found = [gather.inputs[1]]
-    for index in found:
+    for index in matching.history(gather.inputs[1], lambda n: n.output.has_type(jnp.integer)):
         if node := index.made_by("argmax", "argmin"):
             is_own = source(node.inputs[0], VIEWS) is source(gather.inputs[0], VIEWS)
             return node.name if is_own else None
-        if index.producer and index.has_type(jnp.integer) and len(found) < _NEAR:
-            found += [each for each in index.producer.inputs if each not in found]
     return None

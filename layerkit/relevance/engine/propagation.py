@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from layerkit._core.autodiff import vary_together
+from layerkit._graph.axes import moved, unmoved
 from layerkit._graph.graph import Value, scan_parts
 from layerkit.relevance.engine.forward import Settings, Values
-from layerkit.relevance.engine.layers import Block, Layer, Plan
+from layerkit.relevance.engine.plan import Block, Layer, Plan
 from layerkit.relevance.engine.routes import Route
 from layerkit.relevance.explanation import DROPPED, LayerRelevance
 
@@ -22,13 +23,13 @@ Result = tuple[list[Array], list[LayerRelevance]]
 def follow_route(route: Route, values: Values, start: Array, masks: Mapping[str, Array]) -> Result:
     """Takes relevance along a route. `start`, `masks` and the result are in the users' layouts."""
     relevance, above, account = [start], route.first, list[LayerRelevance]()
-    for plan, end, key, bypasses in route.legs:
+    for plan, end, key, bypasses in route.segments:
         ends = [end.outputs[0], *bypasses] if end else plan.graph.inputs
-        start = above.as_output(relevance[0]) if above else relevance[0]
+        start = unmoved(relevance[0], above.view) if above else relevance[0]
         relevance, lines = propagate(plan, values, [start], ends)
         account = lines + account
         if end:
-            arrived, dropped = end.as_result(relevance[0]), relevance[1:]
+            arrived, dropped = moved(relevance[0], end.view), relevance[1:]
             if key is not None:
                 dropped.append(jnp.where(masks[key], 0, arrived))
                 arrived = jnp.where(masks[key], arrived, 0)
@@ -76,7 +77,7 @@ def _cross_layer(layer: Layer, values: Values, received: list[Array]) -> Result:
     else:
         absorbed = jnp.asarray(sum(r.sum() for r in received) - sum(r.sum() for r in passed))
     size = sum((jnp.abs(r).sum() for r in passed), jnp.zeros_like(absorbed))
-    shown = _recorded(layer.as_result(received[0]), values.settings)
+    shown = _recorded(moved(received[0], layer.view), values.settings)
     return passed, [LayerRelevance(layer.name, layer.kind, layer.rule, shown, absorbed, size)]
 
 

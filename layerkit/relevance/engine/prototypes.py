@@ -14,10 +14,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from layerkit._graph import numbers, operations, patterns
+from layerkit._graph import matching, numbers, operations
 from layerkit._graph.graph import Graph, Node, Value
-from layerkit._graph.operations import BILINEAR, ELEMENTWISE, MOVES, SELECTIONS, SUMS
-from layerkit._graph.patterns import VIEWS, source
+from layerkit._graph.matching import source
+from layerkit._graph.operations import BILINEAR, ELEMENTWISE, MOVES, SELECTIONS, SUMS, VIEWS
 from layerkit.relevance.engine.forward import Values
 from layerkit.relevance.engine.treatments import as_function
 from layerkit.relevance.shares import stabilized_ratio
@@ -28,7 +28,7 @@ Array = jax.Array
 _DIFFERENCES = np.array([1e-3, 1e3, -1e3])
 
 
-class Trail(NamedTuple):
+class DistanceTerm(NamedTuple):
     """How a value follows from some features, on the way to a distance or from one.
 
     Attributes:
@@ -57,22 +57,22 @@ class Trail(NamedTuple):
 
 
 class Similarities(NamedTuple):
-    """The similarities that the rest of a graph reads, and the trails that lead to them."""
+    """The similarities that the rest of a graph reads, and the terms that lead to them."""
 
     ends: set[Value]
-    trails: dict[Value, Trail]
+    terms: dict[Value, DistanceTerm]
 
 
 def similarities(graph: Graph) -> Similarities:
-    found: dict[Value, Trail] = {}
+    found: dict[Value, DistanceTerm] = {}
     read = set(graph.outputs)
     for node in graph.nodes:
         data = [value for value in operations.data(node) if value.dependent]
         if data and all(value.has_type(jnp.floating) for value in (*data, node.output)):
             later = _later(node, data, found)
             is_distance = later and later.has_prototype and (later.summed or later.is_size)
-            if trail := later if is_distance else _first(node) or later:
-                found[node.output] = trail
+            if term := later if is_distance else _first(node) or later:
+                found[node.output] = term
         if data and node.output.dependent and node.output not in found:
             # A norm's factor falls with a distance too, but it counts as a constant.
             is_product = node.name == "mul"
@@ -80,80 +80,95 @@ def similarities(graph: Graph) -> Similarities:
     return Similarities({v for v in read if v in found and found[v].is_similarity}, found)
 
 
-def _first(node: Node) -> Trail | None:
+def _first(node: Node) -> DistanceTerm | None:
     """The subtraction of a prototype, or the square that an expanded distance begins with."""
     subtracts = node.name == "sub" and any(v.facts.stored for v in node.inputs if not v.dependent)
-    if not (subtracts or patterns.is_square(node)):
+    if not (subtracts or matching.is_square(node)):
         return None
     features = source(node.dependents[0], VIEWS)
     if subtracts:
-        return Trail(features, node.output, _DIFFERENCES)
-    return Trail(features, node.output, _DIFFERENCES**2, node.name == "dot_general", False)
+        return DistanceTerm(features, node.output, _DIFFERENCES)
+    return DistanceTerm(features, node.output, _DIFFERENCES**2, node.name == "dot_general", False)
 
 
-def _later(node: Node, data: list[Value], found: Mapping[Value, Trail]) -> Trail | None:
+def _later(
+    node: Node, data: list[Value], found: Mapping[Value, DistanceTerm]
+) -> DistanceTerm | None:
     known = [found[value] for value in data if value in found]
-    if not known or any(trail.features is not known[0].features for trail in known):
+    if not known or any(term.features is not known[0].features for term in known):
         return None
-    trail = known[0]
+    term = known[0]
     if len(known) < len(data):
-        return _expanded(node, trail, found)
+        return _expanded(node, term, found)
     is_mask = node.name == "select_n" and not _probe(node.inputs[0], found).shape
-    if node.name in ELEMENTWISE and not is_mask and all(t.base is trail.base for t in known):
+    if node.name in ELEMENTWISE and not is_mask and all(t.base is term.base for t in known):
         probe = _probe(node.output, found)
-        return trail._replace(probe=probe) if probe.shape else None
-    moved = trail._replace(base=node.output)
+        return term._replace(probe=probe) if probe.shape else None
+    moved = term._replace(base=node.output)
     if node.name in MOVES or node.name in SELECTIONS:
         return moved
-    if node.name == "dot_general" and patterns.is_square(node):
-        squared = moved._replace(probe=trail.probe**2, summed=True)
+    if node.name == "dot_general" and matching.is_square(node):
+        squared = moved._replace(probe=term.probe**2, summed=True)
         return squared if squared.is_size else None
-    if len(data) > 1 or trail.is_similarity:
+    if len(data) > 1 or term.is_similarity:
         return None
-    if node.name in BILINEAR and trail.has_prototype:
+    if node.name in BILINEAR and term.has_prototype:
         # A difference may be whitened, as in a Mahalanobis distance.
-        return moved if node.name == "dot_general" and trail.probe[1] == -trail.probe[2] else None
-    is_sum = node.name in SUMS or (node.name in BILINEAR and not trail.summed)
-    return moved._replace(summed=True) if is_sum and trail.is_size else None
+        return moved if node.name == "dot_general" and term.probe[1] == -term.probe[2] else None
+    is_sum = node.name in SUMS or (node.name in BILINEAR and not term.summed)
+    return moved._replace(summed=True) if is_sum and term.is_size else None
 
 
-def _expanded(node: Node, trail: Trail, found: Mapping[Value, Trail]) -> Trail | None:
+def _expanded(
+    node: Node, term: DistanceTerm, found: Mapping[Value, DistanceTerm]
+) -> DistanceTerm | None:
     """Matches the step in `‖h‖² − 2·h·p + ‖p‖²` that joins the first two terms."""
-    if node.name not in ("add", "sub") or not trail.summed or trail.has_prototype:
+    if node.name not in ("add", "sub") or not term.summed or term.has_prototype:
         return None
     (other,) = (value for value in node.inputs if value not in found)
     while (step := other.producer) and len(step.dependents) == 1:
-        if not (step.name in {*VIEWS, *BILINEAR, "add", "sub", "neg"} or patterns.is_scaling(step)):
+        if not (step.name in {*VIEWS, *BILINEAR, "add", "sub", "neg"} or matching.is_scaling(step)):
             break
         other = step.dependents[0]
-        if other is trail.features:
+        if other is term.features:
             sign = -1 if node.name == "sub" and node.inputs[1] in found else 1
-            return Trail(trail.features, node.output, sign * trail.probe, summed=True)
+            return DistanceTerm(term.features, node.output, sign * term.probe, summed=True)
     return None
 
 
-def _probe(value: Value, found: Mapping[Value, Trail], depth: int = 6) -> np.ndarray:
+def _probe(value: Value, found: Mapping[Value, DistanceTerm]) -> np.ndarray:
     """A parameter has no known value. It counts as one, since a width or a scale is positive."""
-    node = value.producer
-    if value in found:
-        return found[value].probe
-    if value.shape and value.constant is not None and not isinstance(value.constant, jax.Array):
-        return np.asarray(-1.0 if np.all(np.asarray(value.constant) < 0) else 1.0)
-    if node and depth and node.name in VIEWS:
-        return _probe(node.inputs[0], found, depth)
-    operands = node.inputs if node and depth and node.name in ELEMENTWISE else []
-    probe = numbers.entrywise(value, {v: _probe(v, found, depth - 1) for v in operands})
-    return np.ones(()) if probe is None else probe
+    near = matching.history(
+        value, lambda n: n.name in ELEMENTWISE | VIEWS and n.output not in found
+    )
+
+    @functools.cache
+    def probe(value: Value) -> np.ndarray:
+        node = value.producer if value in near else None
+        if value in found:
+            return found[value].probe
+        if value.shape and value.constant is not None and not isinstance(value.constant, jax.Array):
+            return np.asarray(-1.0 if np.all(np.asarray(value.constant) < 0) else 1.0)
+        if node and node.name in VIEWS:
+            return probe(node.inputs[0])
+        operands = node.inputs if node and node.name in ELEMENTWISE else []
+        result = numbers.entrywise(value, {each: probe(each) for each in operands})
+        return np.ones(()) if result is None else result
+
+    return probe(value)
 
 
 def share(
-    found: Mapping[Value, Trail], similarity: Value, values: Values, relevance: Sequence[Array]
+    found: Mapping[Value, DistanceTerm],
+    similarity: Value,
+    values: Values,
+    relevance: Sequence[Array],
 ) -> list[Array]:
     features = found[similarity].features
 
     def own_step(value: Value) -> tuple[Node, list[Value], list[Array]]:
         assert value.producer
-        data = list(dict.fromkeys(v for v in operations.data(value.producer) if v.dependent))
+        data = operations.signals(value.producer)
         return value.producer, data, [values.widened(each) for each in data]
 
     @functools.cache
@@ -189,7 +204,7 @@ def share(
                 x, base
             )
         node, data, arrays = own_step(value)
-        if patterns.is_square(node):
+        if matching.is_square(node):
             # `d·d − d₀·d₀ = (d + d₀)·(d − d₀)`: the slope halfway is that of the whole change.
             arrays = [(array + at_zero(each)) / 2 for array, each in zip(arrays, data, strict=True)]
         function = as_function([node], data, [value], values)

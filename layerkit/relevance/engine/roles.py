@@ -2,12 +2,13 @@
 
 import jax.numpy as jnp
 
-from layerkit._graph import patterns
+from layerkit._graph import matching
 from layerkit._graph.axes import varying_axes
 from layerkit._graph.graph import Node, Value
-from layerkit._graph.operations import BILINEAR
-from layerkit._graph.patterns import VIEWS, source
-from layerkit.relevance.engine import resizes
+from layerkit._graph.layers import resize, softmax
+from layerkit._graph.matching import source
+from layerkit._graph.operations import BILINEAR, SUMS_OVER_DEVICES, VIEWS
+from layerkit.conv3d.resizing.definition import resample
 
 
 def is_marked_gate(node: Node) -> bool:
@@ -16,22 +17,15 @@ def is_marked_gate(node: Node) -> bool:
 
 def softmax_axes(node: Node) -> set[int]:
     """The axes that it normalises, if it ends a softmax or a log-softmax."""
-    match = node.dependents and (patterns.softmax(node) or patterns.log_softmax(node))
+    match = node.dependents and (softmax.softmax(node) or softmax.log_softmax(node))
     return set(match.axes) if match else set()
 
 
 def sums_of_squares(variance: Value) -> list[Node]:
     """The reductions that a variance is made by."""
-    found, pending, seen = [], [variance], set()
-    while pending:
-        node = pending.pop().producer
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        if node.name in ("reduce_sum", "psum", "psum_invariant"):
-            found.append(node)
-        pending += [value for value in node.inputs if value.facts.role == "variance"]
-    return found
+    made = matching.history(variance, lambda node: node.output.facts.role == "variance")
+    sums = (v.made_by("reduce_sum", *SUMS_OVER_DEVICES) for v in made if v.facts.role == "variance")
+    return list(filter(None, sums))
 
 
 def is_weighted(node: Node) -> bool:
@@ -42,11 +36,11 @@ def is_weighted(node: Node) -> bool:
 
 def is_resize(node: Node) -> bool:
     """Whether it is a linear `resize3d`, or a product with a matrix like `jax.image.resize`'s."""
-    if node.name == "layerkit_resample":
+    if node.name is resample:
         return True
     kernels = [value for value in node.inputs if not value.dependent and node.name in BILINEAR]
     computed = (each for each in kernels if each.facts.positional and not each.facts.stored)
-    return any(resizes.interpolates(node, weights) for weights in computed)
+    return any(resize.interpolates(node, weights) for weights in computed)
 
 
 def looked_up_tokens(node: Node) -> list[Value]:
@@ -75,5 +69,5 @@ def shifts_norm(node: Node) -> bool:
     """Whether it adds a constant to what has been divided by its standard deviation."""
     if node.name != "add" or len(node.dependents) != 1:
         return False
-    norm = source(node.dependents[0], VIEWS | {"mul"}).made_by("mul", "div")
-    return bool(norm and any(value.facts.role == "deviation" for value in norm.inputs))
+    scaled = source(node.dependents[0], VIEWS | {"mul"}).made_by("mul", "div")
+    return bool(scaled and any(value.facts.role == "deviation" for value in scaled.inputs))

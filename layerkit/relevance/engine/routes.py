@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 
 from layerkit._graph.graph import Value
 from layerkit.relevance.engine.assignment import with_slashes
-from layerkit.relevance.engine.layers import Layer, Plan
+from layerkit.relevance.engine.plan import Layer, Plan
 
 
-class Leg(NamedTuple):
+class Segment(NamedTuple):
     """The steps from one named layer's output down to the next one's.
 
     Attributes:
       end: the layer at whose output it ends, or None for the model's inputs.
       key: the entry of `through` that names `end`, if one does.
-      bypasses: the values at which relevance leaves the leg, to go around `end`.
+      bypasses: the values at which relevance leaves the segment, to go around `end`.
     """
 
     plan: Plan
@@ -28,16 +28,16 @@ class Route(NamedTuple):
     """`first` and `last` are the layers of `start_at` and `stop_at`, where those are given."""
 
     first: Layer | None
-    legs: list[Leg]
+    segments: list[Segment]
 
     @property
     def last(self) -> Layer | None:
-        return self.legs[-1].end
+        return self.segments[-1].end
 
     @property
     def is_whole(self) -> bool:
         """Whether it leads to the model's inputs, by every channel."""
-        return self.legs[0].end is None
+        return self.segments[0].end is None
 
 
 class _Stop(NamedTuple):
@@ -55,22 +55,22 @@ def find_route(plan: Plan, start_at: Any, stop_at: Any, through: Mapping[str, An
     first = above.layer if above else None
     passes = [_find(plan, "through", name) for name in through]
     passes.sort(key=lambda stop: -plan.steps.index(stop.layer))
-    legs = []
+    segments = []
     for below in [*passes, None if stop_at is None else _find(plan, "stop_at", stop_at)]:
-        legs.append(_leg(plan, above, below))
-        if refusal := legs[-1].plan.refusal():
+        segments.append(_segment(plan, above, below))
+        if refusal := segments[-1].plan.refusal():
             raise refusal
         above = below
-    return Route(first, legs)
+    return Route(first, segments)
 
 
 def whole_route(plan: Plan, first: Layer | None) -> Route:
     """From `first`, or else the logits, to the model's inputs. It may hold a refusal."""
     above = _Stop(first, "start_at", first.name) if first else None
-    return Route(first, [_leg(plan, above, None)])
+    return Route(first, [_segment(plan, above, None)])
 
 
-def _leg(plan: Plan, above: _Stop | None, below: _Stop | None) -> Leg:
+def _segment(plan: Plan, above: _Stop | None, below: _Stop | None) -> Segment:
     begin = above.layer.outputs[0] if above else plan.outputs[0]
     reached, steps = {begin}, []
     for step in reversed(plan.steps):
@@ -79,7 +79,7 @@ def _leg(plan: Plan, above: _Stop | None, below: _Stop | None) -> Leg:
             steps.append(step)
     steps.reverse()
     if below is None:
-        return Leg(Plan(plan.graph, [begin], steps, reached), None, None, [])
+        return Segment(Plan(plan.graph, [begin], steps, reached), None, None, [])
 
     end = below.layer.outputs[0]
     if end not in reached:
@@ -95,7 +95,7 @@ def _leg(plan: Plan, above: _Stop | None, below: _Stop | None) -> Leg:
             between.append(step)
     bypasses = dict.fromkeys(v for step in between for v in step.inputs if v not in fed)
     key = below.name if below.option == "through" else None
-    return Leg(Plan(plan.graph, [begin], between, reached), below.layer, key, list(bypasses))
+    return Segment(Plan(plan.graph, [begin], between, reached), below.layer, key, list(bypasses))
 
 
 def _find(plan: Plan, option: str, name: Any) -> _Stop:

@@ -4,6 +4,7 @@ import math
 
 from layerkit._graph.axes import moved_axis
 from layerkit._graph.graph import Graph, Node, Value, scan_parts
+from layerkit._graph.operations import CUMULATIVE, REDUCTIONS
 from layerkit.relevance.engine import axes
 
 
@@ -50,9 +51,9 @@ def _mixed_axes(node: Node, operand: Value) -> set[int]:
         _, carries, sequences = scan_parts(node, node.bodies[0].inputs)
         is_stepped = sequences and operand in scan_parts(node, node.inputs)[2]
         return {0} if is_stepped and any(value.dependent for value in carries) else set()
-    if node.name.startswith("cum"):
+    if node.name in CUMULATIVE:
         return {node.params["axis"]}
-    if node.name == "dot_general" or node.name.startswith("reduce_"):
+    if node.name == "dot_general" or node.name in REDUCTIONS:
         every = range(len(operand.shape))
         return {axis for axis in every if moved_axis(node, operand, axis) is None}
     return set()

@@ -13,13 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from layerkit._graph import operations
+from layerkit._graph import axes, operations
 from layerkit._graph.graph import Node, Value
-from layerkit._graph.patterns import Softmax
+from layerkit._graph.layers.softmax import Softmax
+from layerkit.conv3d.pooling.definition import max_pool
 from layerkit.relevance import rules
 from layerkit.relevance.engine import folding
-from layerkit.relevance.engine.elementwise import Affine
-from layerkit.relevance.engine.folding import Chain
+from layerkit.relevance.engine.elementwise import ScaleAndShift
+from layerkit.relevance.engine.folding import FoldedLayer
 from layerkit.relevance.engine.forward import Values, run_widened
 from layerkit.relevance.scheduling import after
 from layerkit.relevance.shares import MASKED_BELOW, LayerMap, stabilized_ratio, unbroadcast
@@ -46,7 +47,7 @@ class _Output(NamedTuple):
 
 
 def weighted(
-    chain: Chain, rule: rules.Rule, folds_input: bool, values: Values, relevance: Arrays
+    folded: FoldedLayer, rule: rules.Rule, folds_input: bool, values: Values, relevance: Arrays
 ) -> Arrays:
     """Without `folds_input`, relevance passes through a scale and shift before the layer."""
     exact = not rules.tolerates_inexact_zeros(rule)
@@ -54,14 +55,15 @@ def weighted(
 
     def linear(x: Array, kernel: Array) -> Array:
         operands = [
-            chain.padded(x) if value.dependent else kernel for value in chain.product.inputs
+            axes.padded(x, folded.padding) if value.dependent else kernel
+            for value in folded.product.inputs
         ]
-        return run_widened(chain.product, operands, exact=exact)[0]
+        return run_widened(folded.product, operands, exact=exact)[0]
 
     def cross(operand: _Operand, output: _Output) -> Array:
-        kernel, bias = chain.fold(values.widened(chain.kernel), output.scale), output.bias
+        kernel, bias = folded.fold(values.widened(folded.kernel), output.scale), output.bias
         if operand.shift is not None:
-            kernel, response = chain.fold_input(linear, kernel, operand.scale, operand.shift)
+            kernel, response = folded.fold_input(linear, kernel, operand.scale, operand.shift)
             bias = response if bias is None else bias + response
         layer = LayerMap(linear, source.facts.nonnegative, output.z)
         result = rule(layer, operand.x, kernel, bias, output.relevance)
@@ -72,21 +74,23 @@ def weighted(
             )
         return jnp.asarray(result, values.dtype)
 
-    if chain.before and folds_input:
-        source, affine = chain.input, folding.coefficients(chain.before.nodes, values)
-        operand = jax.tree.map(chain.in_operand_layout, _Operand(values.widened(source), *affine))
+    if folded.before and folds_input:
+        source, affine = folded.input, folding.coefficients(folded.before.nodes, values)
+        operand = jax.tree.map(folded.in_operand_layout, _Operand(values.widened(source), *affine))
     else:
-        source, operand = chain.operand, _Operand(chain.unpadded(values.widened(chain.operand)))
+        source, operand = folded.operand, _Operand(folded.unpadded(values.widened(folded.operand)))
     operand = operand._replace(x=after(relevance[0], operand.x))
-    in_full = all(node.output.dtype == values.dtype for node in (chain.product, *chain.steps))
+    in_full = all(node.output.dtype == values.dtype for node in (folded.product, *folded.steps))
     output = _Output(
-        chain.in_product_layout(relevance[0]),
-        chain.in_product_layout(values[chain.output]) if in_full else None,
-        *folding.coefficients(chain.steps, values, chain.in_product_layout),
+        folded.in_product_layout(relevance[0]),
+        folded.in_product_layout(values[folded.output]) if in_full else None,
+        *folding.coefficients(folded.steps, values, folded.in_product_layout),
     )
-    axes = folding.sample_axes(chain.product) if chain.by_sample else None
-    result = _for_each_sample(cross, operand, output, axes) if axes else cross(operand, output)
-    return [folding.undo_moves(chain.moves, chain.padded(result))]
+    samples = folding.sample_axes(folded.product) if folded.by_sample else None
+    result = (
+        _for_each_sample(cross, operand, output, samples) if samples else cross(operand, output)
+    )
+    return [axes.unmoved(axes.padded(result, folded.padding), folded.moves)]
 
 
 def _beside_deviations(rule: rules.Rule, through: Array | bool) -> rules.Rule:
@@ -117,7 +121,7 @@ def _for_each_sample(
     return results.swapaxes(0, axes[0] + 1)[0]
 
 
-def shift(affine: Affine, values: Values, relevance: Arrays) -> Arrays:
+def shift(affine: ScaleAndShift, values: Values, relevance: Arrays) -> Arrays:
     """`R·s·x / S(s·x + b)`: the shift keeps its share, as a bias does."""
     scale, _ = folding.coefficients(affine.nodes, values)
     x, total = values.widened(affine.source), values.widened(affine.nodes[-1].output)
@@ -138,7 +142,7 @@ def follow(node: Node, inputs: Sequence[Value], values: Values, relevance: Array
     if operations.is_reshape(node):
         return [relevance[0].reshape(inputs[0].shape)]
     function = as_function([node], inputs, [v for v in node.outputs if v.dependent], values)
-    if node.name == "layerkit_max_pool":
+    if node.name is max_pool:
         # Its kernel is chosen for the model's type, and serves a half type in float32 too.
         arrays = [values[inputs[0]].astype(jnp.promote_types(inputs[0].dtype, jnp.float32))]
     else:
@@ -210,7 +214,7 @@ def first_in_segment(node: Node, values: Values, relevance: Arrays) -> Arrays:
     return [part for part, value in parts if value.dependent]
 
 
-def softly_larger(pair: Sequence[Value], values: Values, relevance: Arrays) -> Arrays:
+def logaddexp(pair: Sequence[Value], values: Values, relevance: Arrays) -> Arrays:
     """For `logaddexp`: by the softmax of its two inputs."""
     a, b = map(values.widened, pair)
     first = relevance[0] * jax.nn.sigmoid(jnp.where(a == b, 0, a - b))

@@ -45,8 +45,7 @@ def _compile(function: Callable[..., Any], example: Any) -> Callable[..., Any]:
 
     @jax.jit
     def run(inputs: list[jax.Array]) -> list[jax.Array]:
-        evaluation = Evaluation(lambda node, values: node.bind([values[v] for v in node.inputs]))
-        return evaluation.evaluate(graph, inputs)
+        return Evaluation().evaluate(graph, inputs)
 
     structure = jax.tree.structure(shapes)
     return lambda batch: jax.tree.unflatten(structure, run(jax.tree.leaves(batch) + arrays))

@@ -9,7 +9,7 @@ import numpy as np
 from layerkit.relevance import composites
 from layerkit.relevance.composites import Composite, epsilon_plus
 from layerkit.relevance.engine import assignment
-from layerkit.relevance.engine.layers import Plan
+from layerkit.relevance.engine.plan import Plan
 from layerkit.relevance.metrics.faithfulness import REFERENCES
 from layerkit.relevance.rules import AlphaBeta, Epsilon, Flat, Gamma, Rule, ZPlus
 

@@ -11,8 +11,8 @@ from layerkit._graph.graph import Graph
 from layerkit.relevance import start as starts
 from layerkit.relevance.composites import default_composite
 from layerkit.relevance.engine import channels, competition, forward, grouping, logits
-from layerkit.relevance.engine.layers import Plan
 from layerkit.relevance.engine.model import trace
+from layerkit.relevance.engine.plan import Plan
 from layerkit.relevance.engine.routes import find_route
 from layerkit.relevance.functions import explain
 from layerkit.relevance.keywords import options_of, with_keywords

@@ -1,8 +1,7 @@
-"""Pools, norms and resizes, in the ways that they are written, and what only resembles them."""
+"""Norms, in the ways that they are written, and what only resembles them."""
 
 import re
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,42 +10,11 @@ from flax import linen as nn
 from jax import lax
 
 from layerkit import accelerate
-from tests.acceleration.compare import assert_same, count, lowered, replaced, with_gradients
+from tests.acceleration.compare import assert_same, lowered, replaced
 from tests.support import assert_close, normal
 
 X, SCALE, SHIFT = normal((2, 6, 5, 4), (1, 1, 1, 4), (1, 1, 1, 4))
 NORM = ["norm statistics", "norm scaling"]
-
-
-def window(x, initial, operation, **options):
-    return lax.reduce_window(x, initial, operation, (1, 2, 2, 1), (1, 2, 1, 1), "SAME", **options)
-
-
-@pytest.mark.parametrize(
-    ("function", "layers"),
-    [
-        (lambda x: nn.max_pool(x, (3, 3), (2, 2), "SAME"), ["max pool"]),
-        (lambda x: nn.max_pool(jax.nn.relu(x) * 0 + jnp.round(x), (2,), (1,)), ["max pool"]),
-        (lambda x: jax.vmap(eqx.nn.MaxPool2d(2, 2, use_ceil=True))(x), ["max pool"]),
-        (lambda x: nn.avg_pool(x, (3, 2), (2, 2), "SAME"), ["average pool"]),
-        (lambda x: window(x, 0.0, lax.add, base_dilation=(1, 2, 1, 1)), []),
-        (lambda x: window(x, jnp.inf, lax.min), []),
-        (lambda x: lax.reduce_window(x, 0.0, lax.add, (2, 2, 2, 2)), []),
-        (lambda x: nn.avg_pool(x, (2, 2), padding=((2, 0), (0, 0))), []),
-    ],
-)
-def test_pools(function, layers):
-    assert replaced(function, X) == layers
-    assert_same(function, X)
-
-
-def test_a_maximum_from_another_start_stays():
-    assert replaced(lambda x: window(x, 0.5, lax.max), X) == []
-
-
-def test_a_max_pools_gradient_runs_on_the_kernels():
-    step = with_gradients(lambda x: nn.max_pool(x, (2, 2), (2, 2)))
-    assert "select_and_scatter" not in lowered(accelerate(step), X)
 
 
 def linen(module):
@@ -143,10 +111,6 @@ def test_a_norm_whose_result_is_read_twice_is_computed_once(after):
     assert len(re.findall(r"stablehlo.add .*tensor<2x6x5x4xf32>", text)) == 1
 
 
-def test_a_volume_is_resized_along_each_axis():
-    assert_same(lambda x: jax.image.resize(x[None], (1, 4, 9, 10, 4), "linear"), X)
-
-
 def test_a_norm_across_a_named_axis():
     norm = linen(nn.BatchNorm(use_running_average=False, axis_name="devices"))
     function = jax.vmap(norm, (0, None, None), axis_name="devices")
@@ -165,52 +129,3 @@ def test_the_sums_of_a_dice_score_stay_exact():
     mask = np.float32(X > 0.3)
     assert replaced(counts, mask) == []
     np.testing.assert_array_equal(accelerate(counts)(mask)[0], mask.sum((0, 1, 2)))
-
-
-def test_a_long_run_of_scales():
-    def function(x, scale):
-        for _ in range(300):
-            x = (x - scale) * scale
-        return x
-
-    assert jax.eval_shape(accelerate(function), X, X[:1, :, :1, :1]).shape == X.shape
-
-
-def test_what_is_made_of_python_numbers_stays_weakly_typed():
-    def function(x):
-        return x * nn.max_pool(jnp.broadcast_to(1.0, X.shape), (1, 1))
-
-    assert jax.eval_shape(accelerate(function), X.astype(jnp.float16)).dtype == jnp.float16
-
-
-def resize(size, method, **options):
-    return lambda x: jax.image.resize(x, (2, *size, 4), method, **options)
-
-
-def shifted(x):
-    scale, translation = jnp.full(1, 2.0), jnp.full(1, 0.01)
-    return jax.image.scale_and_translate(x, (2, 12, 5, 4), (1,), scale, translation, "linear")
-
-
-@pytest.mark.parametrize(
-    ("function", "layers"),
-    [
-        (resize((12, 7), "linear"), ["linear resize"]),
-        (resize((4, 5), "linear", antialias=False), ["linear resize"]),
-        (resize((12, 15), "nearest"), ["nearest resize"]),
-        (resize((4, 5), "linear"), []),
-        (resize((12, 5), "cubic"), []),
-        (resize((9, 5), "nearest"), []),
-        (shifted, []),
-        (lambda x: x[:, jnp.arange(12) % 6], []),
-    ],
-)
-def test_resizes(function, layers):
-    assert replaced(function, X) == layers
-    assert_same(function, X)
-
-
-def test_a_linear_resizes_gradient_is_a_resize_too():
-    assert not count(
-        "dot_general", lowered(accelerate(with_gradients(resize((12, 7), "linear"))), X)
-    )

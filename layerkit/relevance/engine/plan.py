@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import jax
 
 from layerkit._graph.graph import Graph, Node, Value
-from layerkit.relevance.engine.folding import Chain, undo_moves
+from layerkit.relevance.engine.folding import FoldedLayer
 from layerkit.relevance.engine.forward import Values
 
 Backward = Callable[[Values, Sequence[jax.Array]], Sequence[jax.Array]]
@@ -21,7 +21,7 @@ class Layer:
       rule: the name of its treatment.
       backward: maps the relevance at `outputs` to that at `inputs`.
       node: its last equation.
-      chain: for a weighted layer, its product and what folds into it.
+      folded: for a weighted layer, its product and what folds into it.
       conserves: it never absorbs anything, so the account need not show rounding errors for it.
       view: the reshapes and transposes that bring its output to the layout that users know.
       refusal: what to raise if relevance has to cross it, since it has no rule.
@@ -33,7 +33,7 @@ class Layer:
     outputs: Sequence[Value]
     backward: Backward
     node: Node | None
-    chain: Chain | None = None
+    folded: FoldedLayer | None = None
     conserves: bool = False
     name: str = ""
     view: tuple[Node, ...] = ()
@@ -43,19 +43,6 @@ class Layer:
     def result(self) -> Value:
         """Its output as users know it."""
         return self.view[-1].output if self.view else self.outputs[0]
-
-    def as_result(self, array: jax.Array) -> jax.Array:
-        """Lays an array out as `result`, if it is as its first output."""
-        for move in self.view:
-            if move.name == "transpose":
-                array = array.transpose(move.params["permutation"])
-            else:
-                array = array.reshape(move.output.shape)
-        return array
-
-    def as_output(self, array: jax.Array) -> jax.Array:
-        """The inverse of `as_result`."""
-        return undo_moves(self.view, array)
 
 
 @dataclasses.dataclass(eq=False)

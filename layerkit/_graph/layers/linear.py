@@ -1,4 +1,4 @@
-"""Runs a `conv_general_dilated` of one to three axes as one of layerkit's three convolutions.
+"""A `conv_general_dilated` of one to three axes and its bias, as one of layerkit's convolutions.
 
 That primitive also stands for transposed convolutions, whose input is dilated, and for kernel
 gradients, in which a whole volume is the window and the samples are summed as channels are.
@@ -6,7 +6,7 @@ gradients, in which a whole volume is the window and the samples are summed as c
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,12 +14,36 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from layerkit._graph.graph import Node
+from layerkit._graph import axes, matching, operations
+from layerkit._graph.graph import Graph, Node
+from layerkit._graph.views import View
 from layerkit.conv3d.convolution.definition import add_bias, swap_channels
 from layerkit.conv3d.convolution.functions import conv3d, conv3d_kernel_grad, conv_transpose3d
 
 Array = jax.Array
 Order = tuple[int, ...]
+
+
+def find(graph: Graph) -> Iterator[Node]:
+    consumers = graph.sole_consumers()
+    for node in graph.nodes:
+        if node.name != "conv_general_dilated":
+            continue
+        if reason := obstacle(node):
+            yield node.left("convolution", reason)
+            continue
+        layer = Convolution(node)
+        yield node.as_layer(layer.kind, functools.partial(layer.on_views, []))
+        moves, add = matching.following(node.output, consumers, operations.is_layout)
+        y, channels = (node, *moves)[-1].output, {node.params["dimension_numbers"].out_spec[1]}
+        if layer.is_kernel_gradient or not (add and add.name == "add"):
+            continue
+        for move in moves:
+            channels = axes.moved_axes(move, channels)
+        (bias,) = (operand for operand in add.inputs if operand is not y)
+        if add.output.shape == y.shape and axes.varying_axes(bias) <= channels:
+            run = functools.partial(layer.on_views, moves)
+            yield node.as_layer(layer.kind, run, [*node.inputs, bias], add.outputs)
 
 
 def obstacle(node: Node) -> str | None:
@@ -46,6 +70,12 @@ class Convolution:
         return exchanged or self.node.params["batch_group_count"] > 1
 
     @property
+    def kind(self) -> str:
+        if self.is_kernel_gradient:
+            return "kernel gradient"
+        return "transposed " * (max(self.node.params["lhs_dilation"]) > 1) + "convolution"
+
+    @property
     def orders(self) -> tuple[Order, Order, Order]:
         """The transposes that take the two operands, and the output, to layerkit's layouts."""
         (n, c, *x), (o, i, *k), (m, f, *y) = self.node.params["dimension_numbers"]
@@ -58,6 +88,25 @@ class Convolution:
         first, second, output = self.orders
         result = self(jnp.transpose(lhs, first), jnp.transpose(rhs, second), **options)
         return result.transpose(np.argsort(output).tolist())
+
+    def on_views(
+        self, moves: Sequence[Node], lhs: View, rhs: View, bias: View | None = None
+    ) -> list[View]:
+        """The equation, then the `moves`, and then the sum with `bias`."""
+        (first, second, order), dtype = self.orders, self.node.output.dtype
+        operands = [lhs.transpose(first).array(), rhs.transpose(second).array()]
+        if bias is not None:
+            shape = (self.node, *moves)[-1].output.shape
+            whole = axes.unmoved(bias.broadcast(shape), moves).transpose(order)
+            row = whole.compact()[(0,) * (len(order) - 1)]
+            operands.append(jnp.broadcast_to(row, whole.shape[-1:]))
+        # The output's type may be wider than the operands', and then the sums are kept in it.
+        wide = max(dtype, operands[0].dtype, key=lambda each: each.itemsize)
+        wide = wide if dtype == operands[0].dtype or wide.itemsize > 2 else jnp.float32
+        y = self(*(operand.astype(wide) for operand in operands)).astype(dtype)
+        # What follows is computed in the kernel's five axes, so that XLA need not reshape it.
+        volume = y.reshape(y.shape[0], *[1] * (5 - y.ndim), *y.shape[1:])
+        return [axes.moved(View.of(volume).reshape(y.shape).untranspose(order), moves)]
 
     def __call__(self, lhs: Array, rhs: Array, bias: Array | None = None, **options: Any) -> Array:
         """Takes and returns arrays in `orders`. `options` are `precision` and `implementation`."""

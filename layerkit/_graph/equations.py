@@ -57,7 +57,7 @@ class CautiousWalker(Walker):
     def graph(self, *args: Any, **kwargs: Any) -> Graph:
         graph = super().graph(*args, **kwargs)
         for node in filter(_is_unusual, graph.nodes):
-            node.name, node.bodies = f"unmatched {node.name}", []
+            node.name, node.bodies = "unmatched", []
         return graph
 
 

@@ -136,6 +136,14 @@ class View:
         each = iter(dense[index][0] for index in range(len(factors)))
         return View(memory, tuple(tuple(itertools.islice(each, len(a))) for a in self.layout))
 
+    def reduced(self, axes: Sequence[int], memory: Array) -> "View":
+        """The view of `memory`, which is what remains of this one's when `axes` are reduced."""
+        kept = [axis for index, axis in enumerate(self.layout) if index not in axes]
+        stride, dense = 1, {}
+        for factor in sorted((f for axis in kept for f in axis), key=lambda f: f.stride):
+            dense[factor], stride = Factor(factor.size, stride), stride * factor.size
+        return View(memory, tuple(tuple(dense[factor] for factor in axis) for axis in kept))
+
     def arranged_as(self, other: "View") -> "View":
         """This, broadcast to the other's shape, with an axis for each of the other's factors.
 

@@ -1,0 +1,16 @@
+"""One file for each kind of layer: how it is recognised, whoever wrote it, and how it is run.
+
+A file's `find` gives the layers that are exactly what a kernel computes, in their derivatives too,
+and the near misses with their reasons. What else it offers is a looser match, for `explain`.
+"""
+
+from layerkit._graph.graph import Graph, Node
+from layerkit._graph.layers import affine, linear, norm, pool, resize
+
+
+def find(graph: Graph) -> list[Node]:
+    """The layers of a graph, without those in its bodies. For one output, the last one wins."""
+    found = [layer for kind in (linear, pool, resize) for layer in kind.find(graph)]
+    statistics = list(norm.find(graph))
+    ends = {layer.output for layer in found} | {layer.inputs[0] for layer in statistics}
+    return [*affine.find(graph, ends), *statistics, *found]
