@@ -1,4 +1,4 @@
-"""The LSTM and GRU, forward and backward, beside PyTorch's layers and Flax's."""
+"""The recurrent layers, forward and backward, beside PyTorch's, Flax's and plain JAX."""
 
 import functools
 
@@ -10,20 +10,22 @@ import torch
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from benchmarks.timing import Contender, Row, jitted
-from layerkit.recurrent import GRUParams, LSTMParams, gru, lstm
+from layerkit.recurrent import GRUParams, LSTMParams, RNNParams, gru, lstm, rnn
 
 # Batch, steps, features, hidden units.
 SHAPES = [(32, 100, 64, 128), (64, 100, 256, 256), (16, 200, 512, 512), (1, 500, 32, 64)]
 ODD_SHAPE = (13, 77, 24, 108)
+RNN_SHAPES = [(1, 50, 32, 64), (1, 500, 32, 64), ODD_SHAPE, *SHAPES[:2]]
 
 
 def random_problem(kind, batch, steps, features, size):
     """Returns parameters, x and a cotangent for the outputs."""
     rng = np.random.default_rng(0)
-    width = (4 if kind == "LSTM" else 3) * size
+    width = {"LSTM": 4, "GRU": 3, "RNN": 1}[kind] * size
     shapes = (features, width), (size, width), (width,), (width,)
     weights = [np.float32(rng.uniform(-1, 1, shape) / np.sqrt(size)) for shape in shapes]
-    params = LSTMParams(*weights[:3]) if kind == "LSTM" else GRUParams(*weights)
+    without_fourth = LSTMParams if kind == "LSTM" else RNNParams
+    params = GRUParams(*weights) if kind == "GRU" else without_fourth(*weights[:3])
     return params, *(rng.standard_normal((batch, steps, n), np.float32) for n in (features, size))
 
 
@@ -32,8 +34,14 @@ def forward_and_backward(function, params, x, cotangent, lengths):
     return outputs, *pullback(cotangent)
 
 
-def ours(params, x, lengths):
-    return (lstm if isinstance(params, LSTMParams) else gru)(params, x, lengths=lengths)[0]
+def ours(params, x, lengths, **options):
+    layer = {LSTMParams: lstm, GRUParams: gru, RNNParams: rnn}[type(params)]
+    return layer(params, x, lengths=lengths, **options)[0]
+
+
+def timed(function, problem, **options):
+    function = functools.partial(function, **options)
+    return jitted(functools.partial(forward_and_backward, function), *problem)
 
 
 def flax_peer(params, x, lengths):
@@ -62,10 +70,10 @@ def torch_peer(kind, params, x, cotangent, lengths, *, packed=False):
     """PyTorch in its own layout, time first. Packing happens before the clock starts."""
     steps, features = x.shape[1:]
     layer = getattr(torch.nn, kind)(features, len(params.hidden_kernel))
-    hidden_bias = np.zeros_like(params.bias) if kind == "LSTM" else params.hidden_bias
+    hidden_bias = params.hidden_bias if kind == "GRU" else np.zeros_like(params.bias)
     values = (torch.tensor(weight.T) for weight in (*params[:3], hidden_bias))
     layer.load_state_dict(dict(zip(layer.state_dict(), values, strict=True)))
-    weights = list(layer.parameters())[: 3 if kind == "LSTM" else 4]
+    weights = list(layer.parameters())[: 4 if kind == "GRU" else 3]
     # Padding at the end affects nothing before it, so a user may also run it and mask the loss.
     valid = 1 if lengths is None else within(lengths, steps)
     x, cotangent = (torch.tensor(a).transpose(0, 1).contiguous() for a in (x, cotangent * valid))
@@ -99,8 +107,11 @@ def build(kind, shape, ragged):
     peers = {"PyTorch": torch_peer(kind, *problem)}
     if ragged:
         peers["PyTorch packed"] = torch_peer(kind, *problem, packed=True)
-    peers["Flax"] = jitted(functools.partial(forward_and_backward, flax_peer), *problem)
-    return jitted(functools.partial(forward_and_backward, ours), *problem), peers
+    if kind == "RNN":
+        peers["plain JAX"] = timed(ours, problem, implementation="xla")
+    else:
+        peers["Flax"] = timed(flax_peer, problem)
+    return timed(ours, problem), peers
 
 
 def row(kind, shape, *, ragged=False, groups=()):
@@ -117,3 +128,4 @@ ROWS = [
         row(kind, SHAPES[0], ragged=True),
     )
 ]
+ROWS += [row("RNN", shape, groups=("RNN",)) for shape in RNN_SHAPES]

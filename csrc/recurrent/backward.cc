@@ -1,4 +1,4 @@
-// The gradients of the LSTM and the GRU.
+// The gradients of the RNN, the LSTM and the GRU.
 //
 // Loop order: blocks of rounds (packed_sequences.h) from the last to the first; in each, round by
 // round the gates' gradients and their product with the transposed hidden kernel; then, for all the
@@ -28,7 +28,7 @@ class Backward : public Layer {
   }
 
   void run(Team& team) {
-    copy_padded(extras_.data, extras(), size, kExtras);
+    copy_padded(extras_.data, extras(), size, std::min(kGates, kExtras));
     pack_transposed(team, input_kernel_, input_kernel(), features);
     pack_transposed(team, hidden_kernel_, hidden_kernel(), size);
     weight_gradients_.clear(team);
@@ -56,7 +56,8 @@ class Backward : public Layer {
   }
 
  private:
-  static constexpr int kGates = Cell::kGates, kParts = Cell::kParts;
+  static constexpr int kGates = Cell::kGates, kParts = Cell::kParts,
+                       kSavedGates = Cell::kSavedGates;
   static constexpr bool kHasExtras = Cell::kPeepholes || Cell::kHiddenBias;
   using Parts = std::array<float*, kParts>;
 

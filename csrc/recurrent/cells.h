@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <utility>
 
 #include "simd.h"
 
@@ -32,20 +33,43 @@ LAYERKIT_INLINE Vec tanh(Vec x) {
   return grown / (grown + 2.f);
 }
 
-// What the forward pass saves of a step, beside the state that it started from.
-constexpr int kSavedGates = 4;
-using Gates = std::array<Vec, kSavedGates>;
-
-// The three vectors of a cell's fourth weight: the peepholes, or the GRU's hidden bias.
+// The vectors of a cell's fourth weight, which has one for each gate up to three: the peepholes, or
+// the GRU's hidden bias.
 constexpr int kExtras = 3;
 using Extras = std::array<Vec, kExtras>;
 
+// A cell has `kGates` sums for each unit, and `kParts` parts of state. The forward pass saves
+// `kSavedGates` values of a step, beside the state that it started from.
+template <bool kRectifies>
+struct Rnn {
+  static constexpr int kGates = 1, kParts = 1, kSavedGates = 1;
+  static constexpr bool kPeepholes = false, kHiddenBias = false, kResetFirst = false;
+  using State = std::array<Vec, kParts>;
+  using Sums = std::array<Vec, kGates>;
+  using Gates = std::array<Vec, kSavedGates>;
+
+  static LAYERKIT_INLINE Gates advance(State& state, const Sums& input, const Sums& recurrent,
+                                       const Extras&) {
+    const Vec sum = input[0] + recurrent[0];
+    state[0] = kRectifies ? (sum < 0 ? Vec{} : sum) : tanh(sum);
+    return state;
+  }
+
+  // Takes `d_state` back over the step, except for its path through the hidden kernel.
+  static LAYERKIT_INLINE Sums retreat(State& d_state, const State&, const Gates& gates,
+                                      const Extras&, Extras&) {
+    const Vec output = gates[0], d_output = std::exchange(d_state[0], Vec{});
+    return {kRectifies ? (output > 0 ? d_output : Vec{}) : d_output * (1.f - output * output)};
+  }
+};
+
 template <bool kWithPeepholes>
 struct Lstm {
-  static constexpr int kGates = 4, kParts = 2;
+  static constexpr int kGates = 4, kParts = 2, kSavedGates = 4;
   static constexpr bool kPeepholes = kWithPeepholes, kHiddenBias = false, kResetFirst = false;
   using State = std::array<Vec, kParts>;  // Cell, hidden.
   using Sums = std::array<Vec, kGates>;
+  using Gates = std::array<Vec, kSavedGates>;
 
   static LAYERKIT_INLINE Gates advance(State& state, const Sums& input, const Sums& recurrent,
                                        const Extras& peepholes) {
@@ -59,8 +83,7 @@ struct Lstm {
     return {i, f, g, o};
   }
 
-  // Takes `d_state` back over the step, except for its path through the hidden kernel. `d_extras`
-  // gets this step's terms of the peepholes' gradient.
+  // As the RNN's. `d_extras` gets this step's terms of the peepholes' gradient.
   static LAYERKIT_INLINE Sums retreat(State& d_state, const State& start, const Gates& gates,
                                       const Extras& peepholes, Extras& d_extras) {
     const auto [i, f, g, o] = gates;
@@ -81,10 +104,11 @@ struct Lstm {
 
 template <bool kResetComesFirst>
 struct Gru {
-  static constexpr int kGates = 3, kParts = 1;
+  static constexpr int kGates = 3, kParts = 1, kSavedGates = 4;
   static constexpr bool kPeepholes = false, kHiddenBias = true, kResetFirst = kResetComesFirst;
   using State = std::array<Vec, kParts>;
   using Sums = std::array<Vec, kGates>;
+  using Gates = std::array<Vec, kSavedGates>;
 
   // `recurrent` includes the hidden bias.
   static LAYERKIT_INLINE Gates advance(State& state, const Sums& input, const Sums& recurrent,
@@ -96,7 +120,7 @@ struct Gru {
     return {r, z, n, fourth};
   }
 
-  // As the LSTM's. `d_extras` is the gradient at the hidden kernel's product. If the reset comes
+  // As the RNN's. `d_extras` is the gradient at the hidden kernel's product. If the reset comes
   // first, its gate's gradient is left for `retreat_through_reset`.
   static LAYERKIT_INLINE Sums retreat(State& d_state, const State& start, const Gates& gates,
                                       const Extras&, Extras& d_extras) {

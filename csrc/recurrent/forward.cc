@@ -1,4 +1,4 @@
-// The LSTM and the GRU over a batch of sequences.
+// The RNN, the LSTM and the GRU over a batch of sequences.
 //
 // Loop order: blocks of rounds (packed_sequences.h); in each, one product for the inputs of all its
 // steps, and then round by round the hidden product and the gates. Blocks keep the projected inputs
@@ -44,12 +44,13 @@ class Forward : public Layer {
   }
 
  private:
-  static constexpr int kGates = Cell::kGates, kParts = Cell::kParts, kSaved = kParts + kSavedGates;
+  static constexpr int kGates = Cell::kGates, kParts = Cell::kParts;
+  static constexpr int kSavedGates = Cell::kSavedGates, kSaved = kParts + kSavedGates;
   using Parts = std::array<float*, kParts>;
 
   void pack_weights(Team& team) {
     copy_padded(bias_.data, bias(), size, kGates);
-    copy_padded(extras_.data, extras(), size, kExtras);
+    copy_padded(extras_.data, extras(), size, std::min(kGates, kExtras));
     const auto pack = [&](Strips to, const float* kernel, Index depth) {
       // Few rows at a time: a power of two apart, more would evict each other from L1.
       constexpr Index kRows = 4;
@@ -135,7 +136,7 @@ class Forward : public Layer {
         };
         auto state = load_each<kParts>(state_.row(rank) + unit, pitch);
         unrolled<kParts>([&](auto part) LAYERKIT_INLINE_LAMBDA { save(part, state[part]); });
-        const Gates gates =
+        const auto gates =
             Cell::advance(state, load_each<kGates>(projected.row(rank) + unit, pitch),
                           load_each<kGates>(recurrent_.row(rank) + unit, pitch),
                           load_each<kExtras>(extras_.data + unit, pitch));

@@ -64,8 +64,10 @@ void run_for_cell(const Call& call) {
   const auto run = [&](auto&& kernel) {
     Team::gather(call.workers, kernel.threads, [&](Team& team) { kernel.run(team); });
   };
-  const std::string_view cell =
-      call.options.choice("cell", {"lstm", "lstm_with_peepholes", "gru", "gru_reset_first"});
+  const std::string_view cell = call.options.choice(
+      "cell", {"rnn_tanh", "rnn_relu", "lstm", "lstm_with_peepholes", "gru", "gru_reset_first"});
+  if (cell == "rnn_tanh") return run(Kernel<Rnn<false>>(call));
+  if (cell == "rnn_relu") return run(Kernel<Rnn<true>>(call));
   if (cell == "lstm") return run(Kernel<Lstm<false>>(call));
   if (cell == "lstm_with_peepholes") return run(Kernel<Lstm<true>>(call));
   if (cell == "gru") return run(Kernel<Gru<false>>(call));

@@ -172,6 +172,7 @@ class RNN(_Stacked):
 
     _: dataclasses.KW_ONLY
     activation: Callable[[Array], Array] = jnp.tanh
+    implementation: Implementation = None
 
     @nn.nowrap
     def _stack(self) -> Stack:
@@ -179,7 +180,9 @@ class RNN(_Stacked):
 
     @nn.nowrap
     def _cell(self) -> Callable[..., tuple[Any, ...]]:
-        return functools.partial(layers.rnn, activation=self.activation)
+        return functools.partial(
+            layers.rnn, activation=self.activation, implementation=self.implementation
+        )
 
 
 class NTM(_Recurrent):

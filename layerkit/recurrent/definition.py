@@ -28,8 +28,10 @@ class Cell:
         if isinstance(params, cells.GRUParams):
             return cells.gru_step(params, state, projected, self.precision, self.reset_after)
         if isinstance(params, cells.RNNParams):
-            return cells.rnn_step(params, state, projected, self.precision, self.activation), ()
-        return self.activation(projected), ()
+            hidden = cells.rnn_step(params, state, projected, self.precision, self.activation)
+        else:
+            hidden = self.activation(projected)
+        return hidden, (hidden,)
 
     def project(self, params: Any, x: Array) -> Array:
         """The input's share of every gate."""

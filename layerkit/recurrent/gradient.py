@@ -1,4 +1,4 @@
-"""The gradient rule of the LSTM and the GRU: backpropagation through time."""
+"""The gradient rule of the RNN, the LSTM and the GRU: backpropagation through time."""
 
 import functools
 import math
@@ -21,6 +21,10 @@ def _rule(spec: Spec, *args: Any) -> tuple[Array, Any, Any]:
     The forward pass saves each step's gates, and the state `c, h` that it started from. The
     backward pass carries `dc', dh'` from the last step to the first. `da` is the gradient at
     the gates' sums, `W` the input kernel, `U` the hidden kernel and `p` the peepholes.
+
+    RNN, whose one gate is its output `h'`::
+
+        da = dh'·(1 - h'²) for tanh, or dh'·[h' > 0] for ReLU         dh = da Uᵀ
 
     LSTM::
 

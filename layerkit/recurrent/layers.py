@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from layerkit._core import arguments, autodiff, dispatch
 from layerkit._core.dispatch import Implementation
-from layerkit.recurrent import checks, definition, gradient, xla
+from layerkit.recurrent import checks, definition, gradient, native
 from layerkit.recurrent.cells import GRUParams, LSTMParams, LSTMState, RNNParams
 from layerkit.recurrent.definition import Cell
 from layerkit.recurrent.schedule import make_schedule
@@ -76,7 +76,7 @@ def lstm(
     cell = Cell(arguments.matmul_precision("lstm", precision))
     return _run_layer(
         "lstm",
-        functools.partial(_run_gated, "lstm", implementation, cell),
+        functools.partial(_run_by_rule, "lstm", implementation, cell),
         params,
         x,
         state,
@@ -133,7 +133,7 @@ def gru(
     cell = Cell(arguments.matmul_precision("gru", precision), reset_after)
     return _run_layer(
         "gru",
-        functools.partial(_run_gated, "gru", implementation, cell),
+        functools.partial(_run_by_rule, "gru", implementation, cell),
         params,
         x,
         state,
@@ -163,13 +163,14 @@ def rnn(
     return_states: bool = False,
     truncate_gradient: int | None = None,
     precision: PrecisionLike = None,
+    implementation: Implementation = None,
 ) -> tuple[Any, ...]:
     """The simple recurrent network (Elman 1990)::
 
         h' = activation(x[t] @ input_kernel + h @ hidden_kernel + bias)
 
     The other arguments and the results are those of `lstm`; the state is one array
-    `(*batch, H)`.
+    `(*batch, H)`. The native kernels serve `jnp.tanh` and `jax.nn.relu`.
 
     Examples:
       >>> import jax, jax.numpy as jnp
@@ -184,13 +185,17 @@ def rnn(
         raise TypeError(
             f"rnn: activation must be a function, such as jax.nn.relu, but is {activation!r}."
         )
-    # Any other activation may hold weights, which a cached trace would freeze.
-    stateless = activation in (jnp.tanh, jax.nn.relu)
-    run = _compiled_definition if stateless else definition.run
     cell = Cell(arguments.matmul_precision("rnn", precision), activation=activation)
+    if any(activation is known for known in native.RNN_CELLS):
+        run = functools.partial(_run_by_rule, "rnn", implementation, cell)
+    else:
+        obstacle = f"activation is {activation!r}, and not jnp.tanh or jax.nn.relu"
+        dispatch.choose_backend("rnn", implementation, jnp.float32, obstacle=obstacle)
+        # Any other activation may hold weights, which a cached trace would freeze.
+        run = functools.partial(definition.run, cell)
     return _run_layer(
         "rnn",
-        functools.partial(run, cell),
+        run,
         params,
         x,
         state,
@@ -205,14 +210,7 @@ def rnn(
     )
 
 
-# Outside `jax.jit`, a bare scan would be compiled anew at every call.
-@functools.partial(jax.jit, static_argnums=0)
-def _compiled_definition(cell: Cell, *args: Any) -> tuple[Array, Any, Any]:
-    backend = dispatch.Backend("rnn", "xla")
-    return dispatch.run(backend, definition.run, None, cell, *args, on_gpu=xla.run_on_gpu)
-
-
-def _run_gated(
+def _run_by_rule(
     caller: str, implementation: Implementation, cell: Cell, params: Any, x: Array, *rest: Any
 ) -> tuple[Array, Any, Any]:
     steps = math.prod(x.shape[:-1])

@@ -293,8 +293,11 @@ class RNN(_Stacked):
         kernel_init: Initializer = weights.default_kernel_init,
         recurrent_kernel_init: Initializer = weights.orthogonal_gates,
         bias_init: Initializer = weights.default_bias_init,
+        implementation: Implementation = None,
         rngs: nnx.Rngs,
     ):
+        dispatch.check_implementation("RNN", implementation)
+        self.implementation = implementation
         self.activation = activation
         sizes = hidden_features, num_layers, bidirectional
         rates = dropout_rate, recurrent_dropout_rate
@@ -305,7 +308,9 @@ class RNN(_Stacked):
         )
 
     def _cell(self) -> Callable[..., tuple[Any, ...]]:
-        return functools.partial(layers.rnn, activation=self.activation)
+        return functools.partial(
+            layers.rnn, activation=self.activation, implementation=self.implementation
+        )
 
 
 class NTM(nnx.Module):

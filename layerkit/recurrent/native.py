@@ -1,4 +1,4 @@
-"""The LSTM and GRU as calls of the C++ kernels in `csrc/recurrent`, whose `layer.h` reads them."""
+"""The layers as calls of the C++ kernels in `csrc/recurrent`, whose `layer.h` reads them."""
 
 import math
 from collections.abc import Sequence
@@ -9,13 +9,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from layerkit._core.native import Library, Options
-from layerkit.recurrent.cells import LSTMParams, LSTMState, hidden_of
+from layerkit.recurrent.cells import LSTMParams, LSTMState, RNNParams, hidden_of
 from layerkit.recurrent.definition import Cell
 from layerkit.recurrent.schedule import Schedule
 from layerkit.recurrent.xla import Saved
 
 _VALID, _RESTART, _FROZEN = 1, 2, 4
-_SAVED_GATES = 4
+# The activations of an RNN that have a kernel, and the names of those kernels' cells.
+RNN_CELLS = {jnp.tanh: "rnn_tanh", jax.nn.relu: "rnn_relu"}
 
 
 def run(library: Library, cell: Cell, *args: Any) -> tuple[Array, Any, Any]:
@@ -26,7 +27,8 @@ def run(library: Library, cell: Cell, *args: Any) -> tuple[Array, Any, Any]:
 def forward(library: Library, cell: Cell, *args: Any) -> tuple[Any, Saved]:
     """`xla.forward`."""
     results, saved = _forward(library, cell, *args, save=True)
-    return results, Saved(_as_state(saved[:-_SAVED_GATES]), tuple(saved[-_SAVED_GATES:]))
+    parts = len(jax.tree.leaves(results[1]))
+    return results, Saved(_as_state(saved[:parts]), tuple(saved[parts:]))
 
 
 def backward(
@@ -70,7 +72,7 @@ def backward(
         for result, like in zip(results, (*like_results, *weights), strict=True)
     )
     count = len(parts)
-    pairs = zip(params, gradients[2 * count :], strict=True)
+    pairs = zip(params, gradients[2 * count :], strict=False)
     d_params = type(params)(*(None if weight is None else gradient for weight, gradient in pairs))
     return d_params, d_x, _as_state(gradients[:count]), _as_state(gradients[count : 2 * count])
 
@@ -90,7 +92,8 @@ def _forward(
     size, parts = params.hidden_kernel.shape[0], len(jax.tree.leaves(state))
     traces = parts if schedule.return_states else 1
     per_sequence = [_flags(schedule, x), x, *jax.tree.leaves((state, initial_state))]
-    weights, kept = _weights(params), parts + _SAVED_GATES if save else 0
+    gates = 1 if isinstance(params, RNNParams) else 4
+    weights, kept = _weights(params), parts + gates if save else 0
     results = library.call(
         "recurrent_forward",
         [_floats((math.prod(batch), size))] * parts
@@ -121,6 +124,8 @@ def _merge(array: Array, axis: int, batch: Sequence[int]) -> Array:
 def _options(cell: Cell, params: Any, schedule: Schedule) -> Options:
     if isinstance(params, LSTMParams):
         kind = "lstm" if params.peephole is None else "lstm_with_peepholes"
+    elif isinstance(params, RNNParams):
+        kind = RNN_CELLS[cell.activation]
     else:
         kind = "gru" if cell.reset_after else "gru_reset_first"
     return {
@@ -142,11 +147,11 @@ def _flags(schedule: Schedule, x: Array) -> Array:
 
 
 def _weights(params: Any) -> list[Array]:
-    """The two kernels, the bias, and `3H` more: the peepholes or the hidden bias."""
-    input_kernel, hidden_kernel, bias, extra = params
+    """The two kernels, the bias, and up to `3H` more: the peepholes or the hidden bias."""
+    input_kernel, hidden_kernel, bias, extra = (*params, None)[:4]
     size, width = hidden_kernel.shape
     bias = jnp.zeros(width, jnp.float32) if bias is None else bias
-    extra = jnp.zeros(3 * size, jnp.float32) if extra is None else extra
+    extra = jnp.zeros(min(3 * size, width), jnp.float32) if extra is None else extra
     return [input_kernel, hidden_kernel, bias, extra]
 
 

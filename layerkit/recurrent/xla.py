@@ -1,6 +1,7 @@
 """The layers and both passes of their rule in plain JAX. `gradient.py` has the formulas."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ from layerkit.recurrent.cells import (
     GRUParams,
     LSTMParams,
     LSTMState,
+    RNNParams,
     add_peephole,
     affine,
     gru_recur,
@@ -77,7 +79,9 @@ def backward(
     if not schedule.hold_outputs:
         d_outputs = schedule.without_padding(d_outputs)
     is_lstm = isinstance(params, LSTMParams)
-    step_back = _lstm_step_back if is_lstm else _gru_step_back
+    step_back, recurrent_sums = next(
+        rules for kind, rules in _RULES.items() if isinstance(params, kind)
+    )
 
     def step(carry: tuple[Any, Any], inputs: tuple[Any, ...]) -> tuple[Any, Array]:
         (d_end, d_initial), (d_output, d_stacked, kept, now) = carry, inputs
@@ -102,7 +106,6 @@ def backward(
     )
 
     def sums(params: Any, x: Array) -> Array:
-        recurrent_sums = _lstm_recurrent_sums if is_lstm else _gru_recurrent_sums
         return cell.project(params, schedule.without_padding(x)) + recurrent_sums(
             cell, params, saved
         )
@@ -111,6 +114,17 @@ def backward(
     # is one product for each, and gives it the sharding of its argument.
     d_params, d_x = jax.vjp(sums, params, x)[1](d_sums)
     return d_params, d_x, d_state, d_initial
+
+
+def _rnn_step_back(cell: Cell, params: RNNParams, kept: Saved, d_end: Array) -> tuple[Array, Array]:
+    (end,) = kept.gates
+    d_sums = d_end * (1 - end**2) if cell.activation is jnp.tanh else jnp.where(end > 0, d_end, 0)
+    return affine(d_sums, params.hidden_kernel.T, None, cell.precision), d_sums
+
+
+def _rnn_recurrent_sums(cell: Cell, params: RNNParams, saved: Saved) -> Array:
+    """The state's share of the sums, at every step."""
+    return affine(saved.start, params.hidden_kernel, None, cell.precision)
 
 
 def _lstm_step_back(
@@ -170,6 +184,13 @@ def _gru_recurrent_sums(cell: Cell, params: GRUParams, saved: Saved) -> Array:
     else:
         to_candidate = gru_recur(params, h_n, slice(boundary, None), cell.precision)
     return jnp.concatenate([to_gates, to_candidate], axis=-1)
+
+
+_RULES: dict[type, tuple[Callable[..., Any], Callable[..., Array]]] = {
+    RNNParams: (_rnn_step_back, _rnn_recurrent_sums),
+    LSTMParams: (_lstm_step_back, _lstm_recurrent_sums),
+    GRUParams: (_gru_step_back, _gru_recurrent_sums),
+}
 
 
 def _add(a: Any, b: Any) -> Any:

@@ -15,8 +15,10 @@ def _step(cell, params, state, x):
     """One step of one sequence. `state` is a list that ends with the hidden state."""
     hidden = state[-1]
     a = x @ params.input_kernel + (0 if params.bias is None else params.bias)
-    if cell == "rnn":
-        return [torch.tanh(a + hidden @ params.hidden_kernel)]
+    if cell.startswith("rnn"):
+        return [
+            (torch.relu if cell == "rnn_relu" else torch.tanh)(a + hidden @ params.hidden_kernel)
+        ]
     if cell.startswith("lstm"):
         i, f, g, o = (a + hidden @ params.hidden_kernel).chunk(4)
         p = [0, 0, 0] if params.peephole is None else params.peephole

@@ -17,16 +17,18 @@ from layerkit.recurrent import (
 )
 from tests.support import normal
 
-GATED = ["lstm", "lstm_peepholes", "gru", "gru_reset_before"]
-CELLS = [*GATED, "rnn"]
+CELLS = ["lstm", "lstm_peepholes", "gru", "gru_reset_before", "rnn", "rnn_relu"]
 # The size of `random_machine`.
 HIDDEN, ROWS, COLUMNS = 5, 6, 4
 
 
 def layer(cell, implementation=None):
     """layerkit's function for one of `CELLS`."""
-    if cell == "rnn":
-        return recurrent.rnn
+    if cell.startswith("rnn"):
+        activation = jax.nn.relu if cell == "rnn_relu" else jax.numpy.tanh
+        return functools.partial(
+            recurrent.rnn, activation=activation, implementation=implementation
+        )
     if cell.startswith("lstm"):
         return functools.partial(recurrent.lstm, implementation=implementation)
     return functools.partial(
@@ -52,7 +54,7 @@ def random_inputs(cell, batch, steps, features, size, *, seed=0, bias=True, dtyp
         states = [LSTMState(draw(*batch, size), draw(*batch, size)) for _ in range(2)]
     else:
         params = RNNParams(*fields)
-        if cell != "rnn":
+        if cell.startswith("gru"):
             params = GRUParams(*fields, draw(width) if bias else None)
         states = [draw(*batch, size) for _ in range(2)]
     return params, draw(*batch, steps, features), *states

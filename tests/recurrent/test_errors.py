@@ -55,6 +55,7 @@ VALUE_ERRORS = [
     (lambda: gru(GRU_PARAMS, X, initial_state=np.ones(5)), "initial_state", "(5,)", "(4,)"),
     (lambda: gru(GRU_PARAMS._replace(hidden_bias=np.ones(4)), X), "hidden_bias", "(4,)", "(12,)"),
     (lambda: rnn(RNN_PARAMS, X, activation=jnp.sum), "activation", "()", "(2, 4)"),
+    (lambda: rnn(RNN_PARAMS, X, activation=jnp.sin, implementation="native"), "sin", "jnp.tanh"),
     (lambda: ntm(MACHINE, X[..., :2]), "controller.input_kernel", "(7, 5)", "(6, 5)"),
     (
         lambda: ntm(with_heads("read_heads", bias=np.ones(10)), X),

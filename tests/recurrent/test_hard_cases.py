@@ -16,8 +16,14 @@ from tests.recurrent import samples
 from tests.recurrent.samples import random_machine
 from tests.support import assert_close, normal
 
-# `rnn` runs the loop of `ntm`, and the plain GRU that of the plain LSTM.
-LAYERS = [("lstm_peepholes", "native"), ("gru", "native"), ("lstm", "xla"), ("ntm", None)]
+# On plain JAX, the RNN and the GRU run the loops of the LSTM.
+LAYERS = [
+    ("lstm_peepholes", "native"),
+    ("gru", "native"),
+    ("rnn_relu", "native"),
+    ("lstm", "xla"),
+    ("ntm", None),
+]
 FEATURES = 3
 
 

@@ -45,6 +45,7 @@ def results_and_gradients(cell, shape, implementation, **options):
         ("several_blocks", "lstm_peepholes"),
         ("threads_share_units", "lstm_peepholes"),
         ("threads_share_units", "gru_reset_before"),
+        ("several_blocks", "rnn_relu"),
         ("a_round_fills_a_block", "gru_reset_before"),
         ("one_long_sequence", "gru"),
     ],

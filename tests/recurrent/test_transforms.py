@@ -1,4 +1,4 @@
-"""The LSTM and GRU under JAX's transformations, against autodiff of `unroll` over a plain step."""
+"""The layers under JAX's transformations, against autodiff of `unroll` over a plain step."""
 
 import itertools
 
@@ -80,7 +80,8 @@ TRANSFORMS = {
 
 # The cells take turns: to the transformations they differ only in the structure of their state.
 @pytest.mark.parametrize(
-    ("transform", "cell"), list(zip(TRANSFORMS, itertools.cycle(["lstm_peepholes", "gru"])))
+    ("transform", "cell"),
+    [*zip(TRANSFORMS, itertools.cycle(["lstm_peepholes", "gru"])), ("grad_of_grad", "rnn")],
 )
 def test_transform(transform, cell):
     inputs = samples.random_inputs(cell, (2,), 4, 2, 3)[:3]
@@ -154,7 +155,7 @@ def test_several_devices(cell):
         assert_close(jax.jit(jax.value_and_grad(summed, (0, 1)))(*placed), expected)
 
 
-@pytest.mark.parametrize("cell", samples.GATED)
+@pytest.mark.parametrize("cell", samples.CELLS)
 def test_only_the_recurrence_is_inside_the_loops(cell):
     params, x, _, _ = samples.random_inputs(cell, (2,), 5, 7, 3)
 

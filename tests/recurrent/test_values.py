@@ -83,7 +83,7 @@ def test_float64_matches_lasagne_to_rounding(float64):
     check_gru_reference(cases["backwards_mask"], None)
 
 
-@pytest.mark.parametrize("cell", samples.GATED)
+@pytest.mark.parametrize("cell", samples.CELLS)
 def test_plain_sequences(cell, implementation):
     check_against_oracle(cell, implementation, samples.random_inputs(cell, (5,), 4, 7, 19))
 
@@ -95,6 +95,8 @@ def test_plain_sequences(cell, implementation):
         ("lstm_peepholes", True, False),
         ("gru", True, True),
         ("gru_reset_before", False, False),
+        ("rnn", True, True),
+        ("rnn_relu", False, False),
     ],
 )
 def test_every_option_at_once(cell, reverse, hold, implementation):
@@ -129,18 +131,18 @@ def test_any_shape_and_options(data):
     )
 
 
-@pytest.mark.parametrize("reverse", [False, True])
-def test_rnn_with_every_option(reverse):
-    inputs = samples.random_inputs("rnn", (6,), 9, 3, 5)
-    options = {"hold_outputs": reverse, "return_states": True, "truncate_gradient": 4}
-    check_against_oracle("rnn", None, inputs, **random_flags(6, 9), reverse=reverse, **options)
+def test_relu_has_no_slope_at_zero(implementation):
+    params, x, state, initial = samples.random_inputs("rnn", (2,), 3, 2, 4, bias=False)
+    x[:, 0] = state[:] = 0
+    check_against_oracle("rnn_relu", implementation, (params, x, state, initial))
 
 
-@pytest.mark.parametrize("cell", ["lstm", "gru", "rnn"])
+@pytest.mark.parametrize("cell", ["lstm", "gru", "rnn", "rnn_relu"])
 def test_matches_pytorch_on_packed_sequences(cell, either_implementation):
     params, x, _, _ = samples.random_inputs(cell, (4,), 6, 3, 5)
     lengths, cotangent = np.array([3, 6, 1, 4]), normal((4, 6, 5))
-    module = getattr(torch.nn, cell.upper())(3, 5, batch_first=True)
+    variant = {"nonlinearity": "relu"} if cell == "rnn_relu" else {}
+    module = getattr(torch.nn, cell.split("_")[0].upper())(3, 5, batch_first=True, **variant)
     hidden_bias = params.hidden_bias if cell == "gru" else np.zeros_like(params.bias)
     values = params.input_kernel.T, params.hidden_kernel.T, params.bias, hidden_bias
     module.load_state_dict(dict(zip(module.state_dict(), map(torch.tensor, values), strict=True)))
@@ -189,13 +191,15 @@ def test_rnn_sees_an_activation_change_between_calls():
     assert_close(first, x @ params.input_kernel + params.bias)
 
 
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-def test_half_types_accumulate_in_float32(dtype, either_implementation):
-    params, x, _, _ = samples.random_inputs("lstm", (2,), 30, 3, 4)
+@pytest.mark.parametrize(
+    ("cell", "dtype"), [("lstm", jnp.bfloat16), ("lstm", jnp.float16), ("rnn", jnp.bfloat16)]
+)
+def test_half_types_accumulate_in_float32(cell, dtype, either_implementation):
+    params, x, _, _ = samples.random_inputs(cell, (2,), 30, 3, 4)
     params, x = jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), (params, x))
 
     def run(params, x):
-        return lstm(params, x, implementation=either_implementation)[0]
+        return samples.layer(cell, either_implementation)(params, x)[0]
 
     cotangent = jnp.ones((2, 30, 4), dtype)
     actual = output_and_gradients(run, (params, x), cotangent)
