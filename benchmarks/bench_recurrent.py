@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+from flax import nnx
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
+import layerkit
 from benchmarks.timing import Contender, Row, jitted
 from layerkit.recurrent import GRUParams, LSTMParams, RNNParams, gru, lstm, rnn
 
@@ -16,6 +18,16 @@ from layerkit.recurrent import GRUParams, LSTMParams, RNNParams, gru, lstm, rnn
 SHAPES = [(32, 100, 64, 128), (64, 100, 256, 256), (16, 200, 512, 512), (1, 500, 32, 64)]
 ODD_SHAPE = (13, 77, 24, 108)
 RNN_SHAPES = [(1, 50, 32, 64), (1, 500, 32, 64), ODD_SHAPE, *SHAPES[:2]]
+# A shape, the memory's rows and columns, and the controller.
+MACHINES = [
+    ((1, 50, 9, 100), (128, 20), "lstm"),
+    ((16, 21, 9, 100), (32, 20), "dense"),
+    ((16, 100, 9, 100), (128, 20), "lstm"),
+    (ODD_SHAPE, (50, 14), "gru"),
+    (SHAPES[0], (32, 12), "lstm"),
+    (SHAPES[1], (32, 12), "lstm"),
+    (SHAPES[1], (128, 20), "lstm"),
+]
 
 
 def random_problem(kind, batch, steps, features, size):
@@ -119,6 +131,27 @@ def row(kind, shape, *, ragged=False, groups=()):
     return Row(name, functools.partial(build, kind, shape, ragged), groups)
 
 
+def build_machine(shape, memory_shape, controller):
+    batch, steps, features, size = shape
+    rng = np.random.default_rng(0)
+    x, cotangent = (rng.standard_normal((batch, steps, n), np.float32) for n in (features, size))
+
+    def contender(implementation):
+        options = {"memory_shape": memory_shape, "controller": controller, "rngs": nnx.Rngs(0)}
+        model = layerkit.NTM(features, size, implementation=implementation, **options)
+        structure, params = nnx.split(model)
+        return timed(
+            lambda params, x, _: nnx.merge(structure, params)(x)[0], (params, x, cotangent, None)
+        )
+
+    return contender(None), {"plain JAX": contender("xla")}
+
+
+def machine_row(shape, memory_shape, controller):
+    name = f"NTM, {controller}, {'x'.join(map(str, memory_shape))}: {', '.join(map(str, shape))}"
+    return Row(name, functools.partial(build_machine, shape, memory_shape, controller), ("NTM",))
+
+
 ROWS = [
     each
     for kind in ("LSTM", "GRU")
@@ -129,3 +162,4 @@ ROWS = [
     )
 ]
 ROWS += [row("RNN", shape, groups=("RNN",)) for shape in RNN_SHAPES]
+ROWS += [machine_row(*machine) for machine in MACHINES]

@@ -1,35 +1,42 @@
-// The RNN, the LSTM and the GRU over a batch of sequences.
+// The RNN, the LSTM and the GRU over a batch of sequences, alone or as an NTM's controller.
 //
 // Loop order: blocks of rounds (packed_sequences.h); in each, one product for the inputs of all its
 // steps, and then round by round the hidden product and the gates. Blocks keep the projected inputs
 // in cache and the scratch memory independent of the length. The gates are a pass of their own over
 // sums that are still in L1: inside the register tile (product.cc) their long chains of dependent
 // instructions would have nothing to overlap with.
-#include "recurrent/layer.h"
+#include "recurrent/turing/heads.h"
 
 namespace layerkit::recurrent {
 namespace {
 
 // Inputs after x: the parts of the state, then of the initial state. Results: the parts of the last
-// state, those shown at every step, and when training the saved states and gates.
+// state, those shown at every step, and when training the saved states, gates and `SavedHeads`.
 template <typename Cell>
 class Forward : public Layer {
  public:
   explicit Forward(const Call& call) : Layer(call) {
-    const Tensor *input = &call.inputs[2], *result = call.results.data();
-    first_state_ = take<kParts>(input);
-    initial_state_ = take<kParts>(input);
-    last_state_ = take<kParts>(result);
-    shown_ = take<kParts>(result, all_parts ? kParts : 1);
-    saves_ = result != call.results.data() + call.results.size();
+    const Index parts = kParts + bool(memory);
+    const Tensor *first = &call.inputs[2], *last = call.results.data(), *result = last + parts;
+    const std::vector<float*> shown = take_shown(result, *this, parts);
+    std::copy(shown.end() - kParts, shown.end(), shown_.begin());
+    all_saved_.assign(result, last + call.results.size());
+    saves_ = !all_saved_.empty();
+    const Tensor* const saved_bank = saves_ && memory ? result++ : nullptr;
     if (saves_) saved_ = take<kSaved>(result);
+    if (memory) heads_.emplace(*this, SavedHeads(*this, saved_bank, result));
+    for (Index part = 0; part < parts; ++part) {
+      const Index of_cell = part - bool(memory);
+      const Matrix rows = of_cell < 0 ? heads_->banks() : state_.from(0, of_cell * vectors);
+      carries_.push_back({*this, first[part].shape.back(), rows, first[part].as(),
+                          first[parts + part].as(), last[part].as(), shown[part]});
+    }
   }
 
   void run(Team& team) {
     pack_weights(team);
-    for (Index rank = 0; rank < batch; ++rank) {
-      const bool restarts = rank < packed.active(0) && packed.step(rank).flags & kRestart;
-      load_state(restarts ? initial_state_ : first_state_, rank, {0, vectors});
+    for (const Carry& carry : carries_) {
+      for (Index rank = 0; rank < batch; ++rank) carry.start(rank);
     }
     for (const Range& rounds : blocks_) {
       project(team, packed.steps_of(rounds));
@@ -51,24 +58,9 @@ class Forward : public Layer {
   void pack_weights(Team& team) {
     copy_padded(bias_.data, bias(), size, kGates);
     copy_padded(extras_.data, extras(), size, std::min(kGates, kExtras));
-    const auto pack = [&](Strips to, const float* kernel, Index depth) {
-      // Few rows at a time: a power of two apart, more would evict each other from L1.
-      constexpr Index kRows = 4;
-      for_each_rows(team, depth, [&](Range rows, Index) {
-        for (Index first = rows.first; first < rows.end; first += kRows) {
-          for (Index gate = 0, strip = 0; gate < kGates; ++gate) {
-            for (Index unit = 0; unit < size; unit += kLanes, ++strip) {
-              for (Index row = first; row < std::min(first + kRows, rows.end); ++row) {
-                const float* from = kernel + (row * kGates + gate) * size + unit;
-                store(to.at(row, strip), load(from, size - unit));
-              }
-            }
-          }
-        }
-      });
-    };
-    pack(input_kernel_, input_kernel(), features);
-    pack(hidden_kernel_, hidden_kernel(), size);
+    pack(team, input_kernel_, input_kernel(), features + memory.recalled(), size, kGates);
+    pack(team, hidden_kernel_, hidden_kernel(), fed_back, size, kGates);
+    if (heads_) heads_->prepare(team);
   }
 
   void project(Team& team, Range steps) {
@@ -88,6 +80,12 @@ class Forward : public Layer {
   void run_round(Index round, Index block_start, Range ranks, const Phase& phase) {
     const Matrix hidden = state_.from(0, (kParts - 1) * vectors);
     const Matrix projected = projected_.from(packed.start(round) - block_start);
+    if (heads_) {
+      const Matrix recalled = heads_->write_and_read(round, ranks, hidden);
+      multiply({ranks.size(), memory.recalled(), kGates * vectors}, recalled.from(ranks.first),
+               input_kernel_.from(features, 0), projected.from(ranks.first),
+               projected.from(ranks.first));
+    }
     if constexpr (Cell::kResetFirst) {
       phase([&](Range units) {
         recur(hidden, ranks, {0, 2}, units);
@@ -101,6 +99,8 @@ class Forward : public Layer {
       phase([&](Range units) { recur(hidden, ranks, {0, kGates}, units); });
       phase([&](Range units) { advance(round, projected, ranks, units); });
     }
+    if (heads_) heads_->move(round, ranks, hidden, carries_.front().shown);
+    for (const Carry& carry : carries_) carry.restart(round + 1, ranks);
   }
 
   // The hidden kernel's product with `source`, for those units of those gates.
@@ -109,7 +109,7 @@ class Forward : public Layer {
     const Matrix start{Cell::kHiddenBias ? extras_.data : nullptr};
     for (Index gate = gates.first; gate < gates.end; gate += together) {
       const Index strip = gate * vectors + units.first;
-      multiply({ranks.size(), size, together * units.size()}, source.from(ranks.first),
+      multiply({ranks.size(), fed_back, together * units.size()}, source.from(ranks.first),
                hidden_kernel_.from(0, strip), start.from(0, strip),
                recurrent_.from(ranks.first, strip));
     }
@@ -147,56 +147,32 @@ class Forward : public Layer {
           if (shown_[part]) store(shown_[part] + shown_at + unit, state[part], size - unit);
         });
       }
-      const bool goes_on = rank < packed.active(round + 1);
-      if (goes_on && packed.step(packed.start(round + 1) + rank).flags & kRestart) {
-        load_state(initial_state_, rank, units);
-      }
-    }
-  }
-
-  void load_state(const Parts& source, Index rank, Range units) {
-    const Index first = units.first * kLanes, count = std::min(units.end * kLanes, size) - first;
-    for (int part = 0; part < kParts; ++part) {
-      copy_padded(state_.from(rank, part * vectors).data + first,
-                  source[part] + packed.sequence(rank) * size + first, count);
     }
   }
 
   // Writes the last state, and all that belongs to masked steps.
   void finish_sequence(Index rank) {
+    for (const Carry& carry : carries_) carry.finish(rank);
     const Index sequence = packed.sequence(rank);
-    Parts kept = first_state_;
-    for (int part = 0; part < kParts; ++part) {
-      const float* last = state_.from(rank, part * vectors).data;
-      std::copy_n(last, size, last_state_[part] + sequence * size);
-      kept[part] += sequence * size;
-    }
-    if (packed.count(rank) == length) return;
-    for (Index position = 0; position < length; ++position) {
-      const Index time = packed.time_at(position);
-      const bool is_valid = packed.is_valid(sequence, time);
-      for (int part = 0; part < kParts; ++part) {
-        if (!shown_[part]) continue;
-        float* shown = shown_[part] + batch_major(sequence, time) * size;
-        if (is_valid) {
-          kept[part] = shown;
-        } else if (holds) {
-          std::copy_n(kept[part], size, shown);
-        } else {
-          std::fill_n(shown, size, 0.f);
-        }
+    for (Index time = 0; packed.count(rank) < length && time < length; ++time) {
+      if (packed.is_valid(sequence, time)) continue;
+      for (const Tensor& saved : all_saved_) {
+        const Index width = saved.shape.back();
+        std::fill_n(saved.as() + time_major(sequence, time) * width, width, 0.f);
       }
-      if (is_valid || !saves_) continue;
-      for (float* saved : saved_) std::fill_n(saved + time_major(sequence, time) * size, size, 0.f);
     }
   }
 
-  Parts first_state_, initial_state_, last_state_, shown_;
-  bool saves_;
+  std::vector<Carry> carries_;
+  std::optional<Heads> heads_;
+  std::vector<Tensor> all_saved_;
+  // The cell's own arrays among those.
+  Parts shown_;
   std::array<float*, kSaved> saved_{};
+  bool saves_;
   const std::vector<Range> blocks_ = packed.blocks(0, block_steps);
-  const OwnedStrips input_kernel_{features, kGates * vectors};
-  const OwnedStrips hidden_kernel_{size, kGates * vectors};
+  const OwnedStrips input_kernel_{features + memory.recalled(), kGates * vectors};
+  const OwnedStrips hidden_kernel_{fed_back, kGates * vectors};
   const OwnedMatrix bias_{1, kGates * vectors}, extras_{1, kExtras * vectors};
   // One row for each step of a task, and of a block.
   const OwnedMatrix gathered_{threads * kTaskRows, feature_vectors};

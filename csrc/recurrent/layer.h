@@ -5,6 +5,7 @@
 #include "recurrent/packed_sequences.h"
 #include "recurrent/product.h"
 #include "recurrent/team.h"
+#include "recurrent/turing/shape.h"
 #include "recurrent/vectors.h"
 
 namespace layerkit::recurrent {
@@ -15,16 +16,21 @@ constexpr Index kBlockSteps = 512;
 // A task of a product over a block has at most so many rows.
 constexpr Index kTaskRows = 64;
 
-// Inputs start with the flags (*batch, T) and x (*batch, T, F), and end with the four weights.
+// Inputs start with the flags (*batch, T), x (*batch, T, F) and an array for each part of the
+// state, and end with the cell's four weights. With the option `memory`, the cell is the controller
+// of a Neural Turing Machine: the state's first part is then the bank, and the four weights of the
+// heads come before the cell's.
 struct Layer {
   explicit Layer(const Call& call)
       : weights(&call.inputs[call.inputs.size() - 4]),
+        memory(call.options),
         x(call.inputs[1].as()),
         batch(
             Tensor{nullptr, {call.inputs[0].shape.begin(), call.inputs[0].shape.end() - 1}}.size()),
         length(call.inputs[0].shape.back()),
-        features(weights[0].shape[0]),
-        size(weights[1].shape[0]),
+        features(call.inputs[1].shape.back()),
+        size(call.inputs[memory ? 3 : 2].shape.back()),
+        fed_back(weights[1].shape[0]),
         feature_vectors(ceil_div(features, kLanes)),
         vectors(ceil_div(size, kLanes)),
         holds(call.options.flag("holds")),
@@ -33,8 +39,10 @@ struct Layer {
         block_steps(std::min(std::max(kBlockSteps, batch), packed.start(packed.rounds()))) {
     // Waking a thread takes about as long as this many multiply-adds.
     constexpr Index kWorthAThread = 1 << 21;
-    const Index work =
-        (packed.start(packed.rounds()) + 8) * (features + size) * weights[1].shape[1];
+    // An entry of a bank takes about as long as this many.
+    constexpr Index kBankWork = 16;
+    const Index step_work = weights[0].size() + weights[1].size() + kBankWork * memory.bank_size();
+    const Index work = (packed.start(packed.rounds()) + 8) * step_work;
     threads = call.workers.count(1 + work / kWorthAThread);
   }
 
@@ -42,14 +50,17 @@ struct Layer {
   const float* hidden_kernel() const { return weights[1].as(); }
   const float* bias() const { return weights[2].as(); }
   const float* extras() const { return weights[3].as(); }
+  const Tensor* head_weights() const { return weights - 4; }
 
   // Where a step lies in the arrays (*batch, T, ...) and in the saved ones (T, *batch, ...).
   Index batch_major(Index sequence, Index time) const { return sequence * length + time; }
   Index time_major(Index sequence, Index time) const { return time * batch + sequence; }
 
   const Tensor* weights;
+  MemoryShape memory;
   const float* x;
   Index batch, length, features, size;
+  Index fed_back;  // The hidden kernel's rows: `size`, or none in a dense controller.
   // In scratch memory, x and each gate are padded to whole vectors.
   Index feature_vectors, vectors;
   bool holds;      // A masked step shows the state that it keeps, and not zeros.
@@ -74,24 +85,23 @@ void run_for_cell(const Call& call) {
   run(Kernel<Gru<true>>(call));
 }
 
-inline OptionNames layer_options() { return {"cell", "reverse", "holds", "all_parts"}; }
+inline OptionNames layer_options() { return {"cell", "reverse", "holds", "all_parts", "memory"}; }
 
 // Takes the next `kCount` arrays of a call.
 template <int kCount>
-std::array<float*, kCount> take(const Tensor*& next, int count = kCount) {
-  // Arrays that are left out are the first ones: the hidden state comes last.
-  std::array<float*, kCount> arrays{};
-  for (int index = kCount - count; index < kCount; ++index) arrays[index] = next++->as();
+std::array<float*, kCount> take(const Tensor*& next) {
+  std::array<float*, kCount> arrays;
+  for (float*& array : arrays) array = next++->as();
   return arrays;
 }
 
-// Copies `gates` runs of `size` floats, and pads each with zeros to whole vectors.
-inline void copy_padded(float* to, const float* from, Index size, Index gates = 1) {
-  for (Index gate = 0; gate < gates; ++gate, from += size) {
-    for (Index unit = 0; unit < size; unit += kLanes, to += kLanes) {
-      store(to, load(from + unit, size - unit));
-    }
-  }
+// Takes the arrays of a call that show the state at every step, and returns one for each of its
+// parts. Those that are left out are the first ones: the hidden state comes last.
+inline std::vector<float*> take_shown(const Tensor*& next, const Layer& layer, Index parts) {
+  std::vector<float*> arrays(parts);
+  for (Index part = layer.all_parts ? 0 : parts - 1; part < parts; ++part)
+    arrays[part] = next++->as();
+  return arrays;
 }
 
 // Calls body(rows, member) for parts of `total` rows that are whole register tiles.

@@ -60,6 +60,13 @@ class PackedSequences {
   Range steps_of(Range rounds) const { return {start(rounds.first), start(rounds.end)}; }
   const Step& step(Index number) const { return steps_[number]; }
 
+  // Calls body(rank, step) for those of the ranks that take part in a round.
+  template <typename Body>
+  void for_each_step(Index round, Range ranks, const Body& body) const {
+    const Index end = std::min(ranks.end, active(round));
+    for (Index rank = ranks.first; rank < end; ++rank) body(rank, step(start(round) + rank));
+  }
+
   Index direction() const { return reverse_ ? -1 : 1; }
   Index time_at(Index position) const { return reverse_ ? length_ - 1 - position : position; }
   uint8_t flags_at(Index sequence, Index time) const { return flags_[sequence * length_ + time]; }

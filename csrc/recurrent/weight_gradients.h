@@ -13,7 +13,9 @@ namespace layerkit::recurrent {
 template <typename Cell>
 class WeightGradients {
  public:
-  explicit WeightGradients(const Layer& layer) : layer_(layer) {}
+  // The rows of the input kernel and of the hidden kernel, and the columns of each of their gates.
+  WeightGradients(const Layer& layer, Index features, Index fed_back, Index size)
+      : layer_(layer), features_(features), fed_back_(fed_back), size_(size) {}
 
   void clear(Team& team) {
     for_each_panel(team, [&](Index, Range, Matrix sums, Index) {
@@ -28,15 +30,15 @@ class WeightGradients {
         store(to.at(row, first / kLanes), load(from + first, count - first));
       }
     };
-    pack(inputs_, input, layer_.features);
-    pack(hidden_, hidden, layer_.size);
-    if (Cell::kResetFirst) pack(reset_hidden_, reset_hidden, layer_.size);
+    pack(inputs_, input, features_);
+    pack(hidden_, hidden, fed_back_);
+    if (Cell::kResetFirst) pack(reset_hidden_, reset_hidden, fed_back_);
   }
 
   // Adds a block, given the gradients at its gates' sums and at the cell's extras.
   void add(Team& team, Index steps, Matrix d_sums, Matrix d_extras) {
     for_each_panel(team, [&](Index gate, Range units, Matrix sums, Index member) {
-      const Index strip = gate * layer_.vectors + units.first;
+      const Index strip = gate * vectors_ + units.first;
       const Strips panel = panels_.from(0, member * kPanelVectors);
       const auto pack_and_total = [&](Matrix source, Index total_row) {
         pack_panel(panel, source.from(0, strip), steps, units.size(), sums.row(total_row));
@@ -51,23 +53,23 @@ class WeightGradients {
     });
   }
 
-  // `results` are in the order of the layer's weights.
+  // `results` are in the order of the layer's weights. The last may be null.
   void write(Team& team, const std::array<float*, 4>& results) {
-    const Index size = layer_.size, width = Cell::kGates * size;
+    const Index width = Cell::kGates * size_;
     for_each_panel(team, [&](Index gate, Range units, Matrix sums, Index) {
       const auto copy = [&](float* result, Index first_row, Index rows) {
         for (Index row = 0; row < rows; ++row) {
           for (Index vector = 0; vector < units.size(); ++vector) {
             const Index unit = (units.first + vector) * kLanes;
             const Vec sum = load(sums.from(first_row + row, vector).data);
-            store(result + row * width + gate * size + unit, sum, size - unit);
+            store(result + row * width + gate * size_ + unit, sum, size_ - unit);
           }
         }
       };
-      copy(results[0], 0, layer_.features);
-      copy(results[1], hidden_row_, size);
+      copy(results[0], 0, features_);
+      copy(results[1], hidden_row_, fed_back_);
       copy(results[2], bias_row_, 1);
-      if (gate < kExtras) copy(results[3], extras_row_, 1);
+      if (results[3] && gate < kExtras) copy(results[3], extras_row_, 1);
     });
   }
 
@@ -75,11 +77,11 @@ class WeightGradients {
   // Calls body(gate, units, sums, member).
   template <typename Body>
   void for_each_panel(Team& team, const Body& body) const {
-    const Index vectors = layer_.vectors, panels = ceil_div(vectors, kPanelVectors);
+    const Index panels = ceil_div(vectors_, kPanelVectors);
     team.for_each(Cell::kGates * panels, [&](Index task, Index member) {
       const Index gate = task / panels;
-      const Range units = part_of(vectors, panels, task % panels);
-      float* sums = sums_.part() + (gate * vectors + units.first) * kLanes * rows_;
+      const Range units = part_of(vectors_, panels, task % panels);
+      float* sums = sums_.part() + (gate * vectors_ + units.first) * kLanes * rows_;
       body(gate, units, Matrix{sums, units.size() * kLanes}, member);
     });
   }
@@ -102,14 +104,15 @@ class WeightGradients {
   }
 
   const Layer& layer_;
+  const Index features_, fed_back_, size_, vectors_ = ceil_div(size_, kLanes);
   // The rows of the sums: the input kernel's, the hidden kernel's, the bias and the extras.
-  const Index hidden_row_ = layer_.feature_vectors * kLanes;
-  const Index bias_row_ = hidden_row_ + layer_.vectors * kLanes;
+  const Index hidden_row_ = round_up(features_, kLanes);
+  const Index bias_row_ = hidden_row_ + round_up(fed_back_, kLanes);
   const Index extras_row_ = bias_row_ + 1, rows_ = extras_row_ + 1;
-  const Scratch<> sums_{rows_ * Cell::kGates * layer_.vectors * kLanes};
-  const OwnedStrips inputs_{layer_.block_steps, layer_.feature_vectors};
-  const OwnedStrips hidden_{layer_.block_steps, layer_.vectors};
-  const OwnedStrips reset_hidden_{layer_.block_steps, Cell::kResetFirst ? layer_.vectors : 0};
+  const Scratch<> sums_{rows_ * Cell::kGates * vectors_ * kLanes};
+  const OwnedStrips inputs_{layer_.block_steps, ceil_div(features_, kLanes)};
+  const OwnedStrips hidden_{layer_.block_steps, ceil_div(fed_back_, kLanes)};
+  const OwnedStrips reset_hidden_{layer_.block_steps, Cell::kResetFirst ? vectors_ : 0};
   const OwnedStrips panels_{layer_.block_steps, layer_.threads * kPanelVectors};
 };
 

@@ -19,7 +19,7 @@ from layerkit.recurrent.cells import CellParams, GRUParams, LSTMParams, RNNParam
 from layerkit.recurrent.schedule import SequenceOptions
 from layerkit.recurrent.stack import Stack
 from layerkit.recurrent.turing.blueprint import GROUPS, Blueprint
-from layerkit.recurrent.turing.machine import NTMState
+from layerkit.recurrent.turing.step import NTMState
 from layerkit.recurrent.weights import Initializers, Weight, WeightTree
 
 
@@ -194,6 +194,7 @@ class NTM(_Recurrent):
     write_heads: int = 1
     shift_range: int = 1
     controller: str = "lstm"
+    implementation: Implementation = None
 
     def setup(self) -> None:
         self.groups = {name: Weights(name=name) for name in GROUPS}
@@ -205,7 +206,15 @@ class NTM(_Recurrent):
         x = checks.as_sequences("NTM", x)
         blueprint, init = self._blueprint()
         values = self._values(blueprint.weights(x.shape[-1], init))
-        return blueprint.run(values, x, state, self.dtype, precision=self.precision, **options)
+        return blueprint.run(
+            values,
+            x,
+            state,
+            self.dtype,
+            precision=self.precision,
+            implementation=self.implementation,
+            **options,
+        )
 
     def initial_state(self, batch_shape: int | Sequence[int] = ()) -> NTMState:
         """The state that `state=None` stands for. It is learned, so it needs `apply` or `bind`."""

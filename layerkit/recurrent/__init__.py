@@ -5,7 +5,8 @@ from layerkit.recurrent.generation import generate, temperature_sampler
 from layerkit.recurrent.layers import gru, lstm, rnn
 from layerkit.recurrent.loop import unroll
 from layerkit.recurrent.turing.heads import HeadParams
-from layerkit.recurrent.turing.machine import NTMParams, NTMState, ntm
+from layerkit.recurrent.turing.machine import ntm
+from layerkit.recurrent.turing.step import NTMParams, NTMState
 
 __all__ = [
     "DenseParams",

@@ -1,11 +1,9 @@
 """The RNN, LSTM and GRU as functions of their parameters."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.lax import PrecisionLike
@@ -18,10 +16,6 @@ from layerkit.recurrent.cells import GRUParams, LSTMParams, LSTMState, RNNParams
 from layerkit.recurrent.definition import Cell
 from layerkit.recurrent.schedule import make_schedule
 from layerkit.recurrent.states import laid_out_like, starting_states
-
-# The kernels repack the weights at every call. Fewer steps than this, over the whole batch, do not
-# repay that: a stream that is fed one step at a time.
-_FEWEST_NATIVE_STEPS = 16
 
 
 def lstm(
@@ -213,12 +207,7 @@ def rnn(
 def _run_by_rule(
     caller: str, implementation: Implementation, cell: Cell, params: Any, x: Array, *rest: Any
 ) -> tuple[Array, Any, Any]:
-    steps = math.prod(x.shape[:-1])
-    if implementation is None and (
-        jax.export.is_symbolic_dim(steps) or steps < _FEWEST_NATIVE_STEPS
-    ):
-        implementation = "xla"
-    backend = dispatch.choose_backend(caller, implementation, x.dtype)
+    backend = gradient.choose_backend(caller, implementation, x)
     return gradient.recurrence((backend, cell), params, x, *rest)
 
 

@@ -18,7 +18,7 @@ from layerkit.recurrent.cells import GRUParams, LSTMParams, RNNParams
 from layerkit.recurrent.schedule import SequenceOptions
 from layerkit.recurrent.stack import Stack
 from layerkit.recurrent.turing.blueprint import Blueprint
-from layerkit.recurrent.turing.machine import NTMState
+from layerkit.recurrent.turing.step import NTMState
 from layerkit.recurrent.weights import Initializers, Weight, WeightTree
 
 
@@ -333,6 +333,7 @@ class NTM(nnx.Module):
       dtype: the type of the computation. By default the inputs and parameters decide.
       param_dtype: the type of the parameters.
       precision: that of the matrix products.
+      implementation: `"native"`, `"xla"`, or `None` for the fastest on the platform.
       rngs: the source of the `params` keys.
 
     Examples:
@@ -361,8 +362,11 @@ class NTM(nnx.Module):
         kernel_init: Initializer = weights.default_kernel_init,
         recurrent_kernel_init: Initializer = weights.orthogonal_gates,
         bias_init: Initializer = weights.default_bias_init,
+        implementation: Implementation = None,
         rngs: nnx.Rngs,
     ):
+        dispatch.check_implementation("NTM", implementation)
+        self.implementation = implementation
         self._blueprint = Blueprint(
             hidden_features, memory_shape, read_heads, write_heads, shift_range, controller
         )
@@ -380,7 +384,13 @@ class NTM(nnx.Module):
     ) -> tuple[Any, ...]:
         """Runs the machine over `x`, with the options and results of `layerkit.recurrent.ntm`."""
         return self._blueprint.run(
-            _values(self), x, state, self.dtype, precision=self.precision, **options
+            _values(self),
+            x,
+            state,
+            self.dtype,
+            precision=self.precision,
+            implementation=self.implementation,
+            **options,
         )
 
     def initial_state(self, batch_shape: int | Sequence[int] = ()) -> NTMState:

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from layerkit._core.native import Library, Options
-from layerkit.recurrent.cells import LSTMParams, LSTMState, RNNParams, hidden_of
+from layerkit.recurrent.cells import LSTMParams, RNNParams
 from layerkit.recurrent.definition import Cell
 from layerkit.recurrent.schedule import Schedule
 from layerkit.recurrent.xla import Saved
@@ -19,16 +19,69 @@ _VALID, _RESTART, _FROZEN = 1, 2, 4
 RNN_CELLS = {jnp.tanh: "rnn_tanh", jax.nn.relu: "rnn_relu"}
 
 
+class Memory(NamedTuple):
+    """What makes a cell the controller of an NTM, whose state then starts with its bank."""
+
+    # Rows, columns, read heads, write heads and shifts.
+    sizes: Sequence[int]
+    # The kernel and the bias that give the edits, and then those that give the controls.
+    weights: list[Array]
+
+    def saved_widths(self, size: int) -> list[int]:
+        """Those of what was read, of the edits, of the controls and of the output."""
+        _, columns, reads, *_ = self.sizes
+        return [reads * columns, *(len(bias) for bias in self.weights[1::2]), size]
+
+
 def run(library: Library, cell: Cell, *args: Any) -> tuple[Array, Any, Any]:
     """`definition.run`."""
-    return _forward(library, cell, *args, save=False)[0]
+    return forward(library, cell, *args, save=False)[0]
 
 
-def forward(library: Library, cell: Cell, *args: Any) -> tuple[Any, Saved]:
-    """`xla.forward`."""
-    results, saved = _forward(library, cell, *args, save=True)
-    parts = len(jax.tree.leaves(results[1]))
-    return results, Saved(_as_state(saved[:parts]), tuple(saved[parts:]))
+def forward(
+    library: Library,
+    cell: Cell,
+    params: Any,
+    x: Array,
+    state: Any,
+    initial_state: Any,
+    schedule: Schedule,
+    *,
+    save: bool = True,
+    memory: Memory | None = None,
+) -> tuple[Any, Any]:
+    """`xla.forward`. Without `save`, its second result is `None`."""
+    *batch, steps, _ = x.shape
+    parts, structure = jax.tree.flatten(state)
+    widths, count = [part.shape[-1] for part in parts], len(parts)
+    shown_widths = widths if schedule.return_states else widths[-1:]
+    saved_widths = widths + widths[-1:] * (1 if isinstance(params, RNNParams) else 4)
+    saved_widths += memory.saved_widths(widths[-1]) if memory else []
+    saved_widths = saved_widths if save else []
+    per_sequence = [_flags(schedule, x), x, *parts, *jax.tree.leaves(initial_state)]
+    weights, returned = _weights(params, memory), count + len(shown_widths)
+    results = library.call(
+        "recurrent_forward",
+        [_floats((math.prod(batch), width)) for width in widths]
+        + [_floats((math.prod(batch), steps, width)) for width in shown_widths]
+        + [_floats((steps, math.prod(batch), width)) for width in saved_widths],
+        *(_merge(array, 0, batch) for array in per_sequence),
+        *weights,
+        options=_options(cell, params, schedule, memory),
+        sample_inputs=0 if save else len(per_sequence),
+        batch_axes=(
+            [0] * len(per_sequence) + [None] * len(weights),
+            [0] * returned + [1] * len(saved_widths),
+        ),
+    )
+    shown = [array.reshape(*batch, *array.shape[1:]) for array in results[:returned]]
+    outputs = shown[-1]
+    states = structure.unflatten(shown[count:]) if schedule.return_states else None
+    if schedule.return_states and not schedule.hold_outputs:
+        outputs = schedule.without_padding(outputs)
+    kept = [array.reshape(steps, *batch, array.shape[-1]) for array in results[returned:]]
+    saved = Saved(structure.unflatten(kept[:count]), tuple(kept[count:])) if save else None
+    return (outputs, structure.unflatten(shown[:count]), states), saved
 
 
 def backward(
@@ -39,15 +92,17 @@ def backward(
     schedule: Schedule,
     saved: Saved,
     cotangents: Any,
+    *,
+    memory: Memory | None = None,
 ) -> tuple[Any, Array, Any, Any]:
-    """`xla.backward`."""
+    """`xla.backward`. With a `memory`, the first gradient is that of `(params, memory.weights)`."""
     d_outputs, d_state, d_states = cotangents
     d_traces = [d_outputs]
     if schedule.return_states:
         *d_others, d_hidden = jax.tree.leaves(d_states)
         d_shown = d_outputs if schedule.hold_outputs else schedule.without_padding(d_outputs)
         d_traces = [*d_others, d_hidden + d_shown]
-    weights, parts = _weights(params), jax.tree.leaves(d_state)
+    weights, (parts, structure) = _weights(params, memory), jax.tree.flatten(d_state)
     batch = x.shape[:-2]
     per_sequence = [
         _merge(array, 0, batch) for array in (_flags(schedule, x), x, *parts, *d_traces)
@@ -61,7 +116,7 @@ def backward(
         *per_sequence,
         *per_step,
         *weights,
-        options=_options(cell, params, schedule),
+        options=_options(cell, params, schedule, memory),
         batch_axes=(
             [0] * len(per_sequence) + [1] * len(per_step) + [None] * len(weights),
             [0] * len(like_results) + [None] * len(weights),
@@ -72,48 +127,10 @@ def backward(
         for result, like in zip(results, (*like_results, *weights), strict=True)
     )
     count = len(parts)
-    pairs = zip(params, gradients[2 * count :], strict=False)
+    pairs = zip(params, gradients[-4:], strict=False)
     d_params = type(params)(*(None if weight is None else gradient for weight, gradient in pairs))
-    return d_params, d_x, _as_state(gradients[:count]), _as_state(gradients[count : 2 * count])
-
-
-def _forward(
-    library: Library,
-    cell: Cell,
-    params: Any,
-    x: Array,
-    state: Any,
-    initial_state: Any,
-    schedule: Schedule,
-    *,
-    save: bool,
-) -> tuple[Any, list[Array]]:
-    *batch, steps, _ = x.shape
-    size, parts = params.hidden_kernel.shape[0], len(jax.tree.leaves(state))
-    traces = parts if schedule.return_states else 1
-    per_sequence = [_flags(schedule, x), x, *jax.tree.leaves((state, initial_state))]
-    gates = 1 if isinstance(params, RNNParams) else 4
-    weights, kept = _weights(params), parts + gates if save else 0
-    results = library.call(
-        "recurrent_forward",
-        [_floats((math.prod(batch), size))] * parts
-        + [_floats((math.prod(batch), steps, size))] * traces
-        + [_floats((steps, math.prod(batch), size))] * kept,
-        *(_merge(array, 0, batch) for array in per_sequence),
-        *weights,
-        options=_options(cell, params, schedule),
-        sample_inputs=0 if save else len(per_sequence),
-        batch_axes=(
-            [0] * len(per_sequence) + [None] * len(weights),
-            [0] * (parts + traces) + [1] * kept,
-        ),
-    )
-    shown = [array.reshape(*batch, *array.shape[1:]) for array in results[: parts + traces]]
-    outputs, states = shown[-1], _as_state(shown[parts:]) if schedule.return_states else None
-    if schedule.return_states and not schedule.hold_outputs:
-        outputs = schedule.without_padding(hidden_of(states))
-    saved = [array.reshape(steps, *batch, size) for array in results[parts + traces :]]
-    return (outputs, _as_state(shown[:parts]), states), saved
+    d_starts = map(structure.unflatten, (gradients[:count], gradients[count : 2 * count]))
+    return (d_params, gradients[2 * count : -4]) if memory else d_params, d_x, *d_starts
 
 
 def _merge(array: Array, axis: int, batch: Sequence[int]) -> Array:
@@ -121,7 +138,7 @@ def _merge(array: Array, axis: int, batch: Sequence[int]) -> Array:
     return array.reshape(*array.shape[:axis], math.prod(batch), *array.shape[axis + len(batch) :])
 
 
-def _options(cell: Cell, params: Any, schedule: Schedule) -> Options:
+def _options(cell: Cell, params: Any, schedule: Schedule, memory: Memory | None) -> Options:
     if isinstance(params, LSTMParams):
         kind = "lstm" if params.peephole is None else "lstm_with_peepholes"
     elif isinstance(params, RNNParams):
@@ -134,6 +151,7 @@ def _options(cell: Cell, params: Any, schedule: Schedule) -> Options:
         # The states at every step are held outputs.
         "holds": schedule.hold_outputs or schedule.return_states,
         "all_parts": schedule.return_states,
+        **({"memory": memory.sizes} if memory else {}),
     }
 
 
@@ -146,17 +164,14 @@ def _flags(schedule: Schedule, x: Array) -> Array:
     return flags
 
 
-def _weights(params: Any) -> list[Array]:
-    """The two kernels, the bias, and up to `3H` more: the peepholes or the hidden bias."""
+def _weights(params: Any, memory: Memory | None) -> list[Array]:
+    """The heads', the two kernels, the bias, and up to `3H` more: peepholes or the hidden bias."""
     input_kernel, hidden_kernel, bias, extra = (*params, None)[:4]
-    size, width = hidden_kernel.shape
+    width = input_kernel.shape[1]
+    extras = width // 4 * 3 if isinstance(params, LSTMParams) else width
     bias = jnp.zeros(width, jnp.float32) if bias is None else bias
-    extra = jnp.zeros(min(3 * size, width), jnp.float32) if extra is None else extra
-    return [input_kernel, hidden_kernel, bias, extra]
-
-
-def _as_state(parts: Any) -> Any:
-    return LSTMState(*parts) if len(parts) == 2 else parts[0]
+    extra = jnp.zeros(extras, jnp.float32) if extra is None else extra
+    return [*(memory.weights if memory else ()), input_kernel, hidden_kernel, bias, extra]
 
 
 def _floats(shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:

@@ -19,7 +19,7 @@ from layerkit.recurrent.cells import (
     hidden_of,
 )
 from layerkit.recurrent.definition import Cell
-from layerkit.recurrent.loop import scan_over_time, scan_steps
+from layerkit.recurrent.loop import Step, scan_over_time, scan_steps
 from layerkit.recurrent.schedule import Schedule, select
 from layerkit.recurrent.states import laid_out_like
 
@@ -56,53 +56,97 @@ def forward(
         state, gates = cell.step(params, start, projected)
         return state, Saved(start, gates)
 
-    time_axis = x.ndim - 2
     projected = cell.project(params, schedule.without_padding(x))
+    return scan_saving(step, hidden_of, projected, state, initial_state, schedule)
+
+
+def scan_saving(
+    step: Step,
+    output_of: Callable[[Any], Array],
+    x: Array,
+    state: Any,
+    initial_state: Any,
+    schedule: Schedule,
+) -> tuple[Any, Saved]:
+    """`scan_steps`, for a step whose `y_t` is what it saves, and whose state holds its output."""
+    time_axis = x.ndim - 2
     recording = dataclasses.replace(schedule, hold_outputs=False, return_states=True)
-    saved, state, states = scan_steps(
-        step, projected, state, initial_state, None, recording, time_axis
-    )
-    outputs = hidden_of(states)
+    saved, state, states = scan_steps(step, x, state, initial_state, None, recording, time_axis)
+    outputs = output_of(states)
     if not schedule.hold_outputs:
         outputs = schedule.without_padding(outputs)
     results = outputs, state, states if schedule.return_states else None
-    return results, _move_time(saved, time_axis, 0)
+    return results, move_time(saved, time_axis, 0)
+
+
+def scan_back(
+    step_back: Callable[[Any, Any, Any], tuple[Any, Any, Array]],
+    with_output: Callable[[Any, Array], Any],
+    totals: Any,
+    kept: Any,
+    schedule: Schedule,
+    cotangents: Any,
+) -> tuple[Any, Array, Any, Any]:
+    """Carries the state's gradient from the last step to the first, under the sequence options.
+
+    Args:
+      step_back: from `totals`, a step's part of `kept` and the gradient of the state that it ended
+        with, to the new `totals` and the gradients of its starting state and of its input.
+      with_output: adds the gradient of an output to that of the state which showed it.
+
+    Returns:
+      The last `totals`, and the gradients of the inputs, of `state` and of `initial_state`.
+    """
+    d_outputs, d_state, d_states = cotangents
+    time_axis = d_outputs.ndim - 2
+    if not schedule.hold_outputs:
+        d_outputs = schedule.without_padding(d_outputs)
+
+    def step(carry: tuple[Any, ...], inputs: tuple[Any, ...]) -> tuple[Any, Array]:
+        (totals, d_end, d_initial), (d_output, d_stacked, kept, now) = carry, inputs
+        d_end = with_output(d_end, d_output)
+        if d_stacked is not None:
+            d_end = _add(d_end, d_stacked)
+        zeros = jax.tree.map(jnp.zeros_like, d_end)
+        if now.frozen is not None:
+            d_end = select(now.frozen, zeros, d_end)
+        totals, d_start, d_input = step_back(totals, kept, now.without_padding(d_end))
+        if now.restart is not None:
+            d_initial = _add(d_initial, select(now.restart, d_start, zeros))
+            d_start = select(now.restart, zeros, d_start)
+        if now.valid is not None:
+            d_start = select(now.valid, d_start, d_end)
+        return (totals, d_start, d_initial), d_input
+
+    inputs = d_outputs, d_states, kept, schedule
+    carry = laid_out_like((d_state, jax.tree.map(jnp.zeros_like, d_state)), inputs, time_axis)
+    (totals, d_state, d_initial), d_inputs = scan_over_time(
+        step, (totals, *carry), inputs, time_axis, reverse=not schedule.reverse
+    )
+    return totals, d_inputs, d_state, d_initial
+
+
+def add_to_hidden(state: Any, addend: Array) -> Any:
+    """Adds to the part of a cell's state that is also its output."""
+    if isinstance(state, LSTMState):
+        return state._replace(hidden=state.hidden + addend)
+    return state + addend
 
 
 def backward(
     cell: Cell, params: Any, x: Array, schedule: Schedule, saved: Saved, cotangents: Any
 ) -> tuple[Any, Array, Any, Any]:
     """Returns the gradients of `params`, `x`, `state` and `initial_state`."""
-    d_outputs, d_state, d_states = cotangents
-    time_axis = x.ndim - 2
-    saved = _move_time(saved, 0, time_axis)
-    if not schedule.hold_outputs:
-        d_outputs = schedule.without_padding(d_outputs)
-    is_lstm = isinstance(params, LSTMParams)
-    step_back, recurrent_sums = next(
+    saved = move_time(saved, 0, x.ndim - 2)
+    cell_back, recurrent_sums = next(
         rules for kind, rules in _RULES.items() if isinstance(params, kind)
     )
 
-    def step(carry: tuple[Any, Any], inputs: tuple[Any, ...]) -> tuple[Any, Array]:
-        (d_end, d_initial), (d_output, d_stacked, kept, now) = carry, inputs
-        d_end = d_end._replace(hidden=d_end.hidden + d_output) if is_lstm else d_end + d_output
-        if d_stacked is not None:
-            d_end = _add(d_end, d_stacked)
-        zeros = jax.tree.map(jnp.zeros_like, d_end)
-        if now.frozen is not None:
-            d_end = select(now.frozen, zeros, d_end)
-        d_start, d_sums = step_back(cell, params, kept, now.without_padding(d_end))
-        if now.restart is not None:
-            d_initial = _add(d_initial, select(now.restart, d_start, zeros))
-            d_start = select(now.restart, zeros, d_start)
-        if now.valid is not None:
-            d_start = select(now.valid, d_start, d_end)
-        return (d_start, d_initial), d_sums
+    def step_back(_: None, kept: Saved, d_end: Any) -> tuple[None, Any, Array]:
+        return None, *cell_back(cell, params, kept, d_end)
 
-    inputs = d_outputs, d_states, saved, schedule
-    carry = laid_out_like((d_state, jax.tree.map(jnp.zeros_like, d_state)), (x, inputs), time_axis)
-    (d_state, d_initial), d_sums = scan_over_time(
-        step, carry, inputs, time_axis, reverse=not schedule.reverse
+    _, d_sums, d_state, d_initial = scan_back(
+        step_back, add_to_hidden, None, saved, schedule, cotangents
     )
 
     def sums(params: Any, x: Array) -> Array:
@@ -197,5 +241,5 @@ def _add(a: Any, b: Any) -> Any:
     return jax.tree.map(jnp.add, a, b)
 
 
-def _move_time(tree: Any, source: int, destination: int) -> Any:
+def move_time(tree: Any, source: int, destination: int) -> Any:
     return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, source, destination), tree)

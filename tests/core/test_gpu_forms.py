@@ -49,6 +49,19 @@ def test_recurrent_layers(cell):
     assert_close(as_on_a_gpu(layer, params, x), jax.jit(layer)(params, x))
 
 
+def test_the_gradient_of_a_turing_machine():
+    inputs = samples.random_inputs("ntm_lstm", (3,), 6, 2, 3)
+    options = {**samples.random_flags(3, 6), "hold_outputs": True, "truncate_gradient": 3}
+
+    @jax.value_and_grad
+    def gradient(inputs):
+        *args, initial = inputs
+        results = samples.layer("ntm")(*args, initial_state=initial, **options, return_states=True)
+        return sum(jnp.sin(leaf).sum() for leaf in jax.tree.leaves(results))
+
+    assert_close(as_on_a_gpu(gradient, inputs), jax.jit(gradient)(inputs))
+
+
 @settings(max_examples=8)
 @given(pool=pools(most_dilation=2))
 def test_max_pool_with_ties_nan_and_the_least_value(pool):

@@ -11,7 +11,7 @@ from flax import nnx
 
 import layerkit
 from layerkit import linen
-from layerkit.recurrent import generate, ntm, temperature_sampler, unroll
+from layerkit.recurrent import generate, temperature_sampler, unroll
 from tests.recurrent import samples
 from tests.recurrent.samples import random_machine
 from tests.support import assert_close, normal
@@ -22,7 +22,8 @@ LAYERS = [
     ("gru", "native"),
     ("rnn_relu", "native"),
     ("lstm", "xla"),
-    ("ntm", None),
+    ("ntm", "native"),
+    ("ntm", "xla"),
 ]
 FEATURES = 3
 
@@ -32,7 +33,7 @@ def layer(request):
     """A layer's function and its parameters."""
     cell, implementation = request.param
     if cell == "ntm":
-        return ntm, random_machine("dense", FEATURES, reach=0)
+        return samples.layer(cell, implementation), random_machine("dense", FEATURES, reach=0)
     return samples.layer(cell, implementation), samples.random_inputs(cell, (), 1, FEATURES, 4)[0]
 
 
@@ -117,7 +118,7 @@ def test_a_length_that_int32_cannot_hold_does_not_wrap(layer):
         ("LSTM", {"implementation": "native", "peepholes": True, "recurrent_dropout_rate": 0.1}),
         ("GRU", {"implementation": "xla", "learn_initial_state": True}),
         ("RNN", {"num_layers": 2, "dropout_rate": 0.1}),
-        ("NTM", {"memory_shape": (4, 2), "controller": "dense"}),
+        ("NTM", {"memory_shape": (4, 2), "controller": "dense", "implementation": "native"}),
     ],
 )
 def test_jaxs_strict_settings_with_bfloat16(name, options):

@@ -46,6 +46,8 @@ def results_and_gradients(cell, shape, implementation, **options):
         ("threads_share_units", "lstm_peepholes"),
         ("threads_share_units", "gru_reset_before"),
         ("several_blocks", "rnn_relu"),
+        ("several_blocks", "ntm_dense"),
+        ("threads_share_units", "ntm_gru"),
         ("a_round_fills_a_block", "gru_reset_before"),
         ("one_long_sequence", "gru"),
     ],
@@ -77,7 +79,8 @@ def test_gates_are_accurate_from_tiny_to_saturated(instruction_set):
 
 DIGEST = """
 import hashlib, jax, numpy as np
-from layerkit.recurrent import LSTMParams, lstm
+from layerkit.recurrent import LSTMParams, lstm, ntm
+from tests.recurrent.samples import random_machine
 
 digest, rng = hashlib.sha256(), np.random.default_rng(0)
 for batch, size in (3, 300), (70, 60):
@@ -91,6 +94,13 @@ for batch, size in (3, 300), (70, 60):
         return (first[0] * second[0]).sum()
 
     for leaf in jax.tree.leaves(jax.jit(jax.grad(loss, (0, 1)))(LSTMParams(*kernels), x)):
+        digest.update(np.asarray(leaf).tobytes())
+
+for batch, size in (3, 300), (70, 20):
+    params = random_machine("lstm", 9, size=size, memory=(20, 5), writes=2)
+    x = rng.standard_normal((batch, 20, 9), np.float32)
+    outputs, pullback = jax.vjp(lambda *args: ntm(*args, implementation="native")[0], params, x)
+    for leaf in jax.tree.leaves((outputs, pullback(outputs))):
         digest.update(np.asarray(leaf).tobytes())
 print(digest.hexdigest())
 """

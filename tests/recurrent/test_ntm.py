@@ -8,7 +8,7 @@ from jax.test_util import check_grads
 from scipy.special import expit, softmax
 
 from layerkit.recurrent import NTMState, ntm
-from tests.recurrent.samples import COLUMNS, HIDDEN, ROWS, random_machine
+from tests.recurrent.samples import COLUMNS, HIDDEN, ROWS, layer, random_machine
 from tests.support import assert_close, normal
 
 
@@ -85,6 +85,20 @@ def test_matches_the_paper(kind, reads, writes, reach, float64):
     assert_close(last, jax.tree.map(lambda leaf: leaf[:, -1], states), 0)
 
 
+def test_float32_matches_the_paper(implementation):
+    params, x = random_machine("lstm", 3, reads=2, writes=2), normal((7, 3))
+    outputs, last = ntm(params, x, implementation=implementation)
+    hidden, *states = zip(*numpy_machine("lstm", params, x, 1), strict=True)
+    expected = np.array(hidden), *(np.array(part[-1]) for part in states)
+    assert_close((outputs, last.memory, last.read_weights, last.write_weights), expected)
+
+
+def test_the_clip_halves_a_gradient_at_its_bound_as_plain_jax_does():
+    params, x = random_machine("dense", 2), normal((3, 2))
+    params.read_heads.kernel[..., 0], params.read_heads.bias[:, 0] = 0, 20
+    assert_close(*(results_and_gradients(params, x, None, each) for each in ("native", "xla")))
+
+
 def test_finite_differences(float64):
     params = random_machine("lstm", 2, writes=2, dtype=np.float64)
     inputs = jax.tree.map(jnp.asarray, (params, normal((2, 4, 2), dtype=np.float64)))
@@ -92,16 +106,16 @@ def test_finite_differences(float64):
     check_grads(run, inputs, order=1, modes=["rev"], atol=1e-5, rtol=1e-5, eps=1e-6)
 
 
-@jax.jit
-def results_and_gradients(params, x, state):
-    results, pullback = jax.vjp(ntm, params, x, state)
+@jax.jit(static_argnums=3)
+def results_and_gradients(params, x, state, implementation):
+    results, pullback = jax.vjp(layer("ntm", implementation), params, x, state)
     return results, pullback(jax.tree.map(jnp.cos, results))
 
 
 @pytest.mark.parametrize(
     "hazard", ["zero_memory", "zero_keys", "huge_sharpening", "huge_everything"]
 )
-def test_stays_finite(hazard):
+def test_stays_finite(hazard, either_implementation):
     params = random_machine("dense", 2)
     one_row = np.eye(1, ROWS, dtype=np.float32)
     state = NTMState(normal((ROWS, COLUMNS)), np.zeros(HIDDEN, np.float32), one_row, one_row)
@@ -115,16 +129,18 @@ def test_stays_finite(hazard):
             heads.bias[:, 1:3] = -1e30, 1e30
         if hazard == "huge_everything":
             heads.bias[:] *= 1e30
-    results, gradients = results_and_gradients(params, normal((12, 2)), state)
+    results, gradients = results_and_gradients(
+        params, normal((12, 2)), state, either_implementation
+    )
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((results, gradients)))
     assert_close(results[1].read_weights.sum(), np.float32(1))
 
 
-def test_truncation_leaves_the_first_weights_of_the_heads_without_gradient():
+def test_truncation_leaves_the_first_weights_of_the_heads_without_gradient(either_implementation):
     params, x = random_machine("dense", 2), normal((1, 5, 2))
 
     def loss(params, x):
-        return ntm(params, x, truncate_gradient=2)[0].sum()
+        return ntm(params, x, truncate_gradient=2, implementation=either_implementation)[0].sum()
 
     d_params, d_x = jax.jit(jax.grad(loss, (0, 1)))(params, x)
     assert np.any(d_x[0], axis=-1).tolist() == [False, False, False, True, True]

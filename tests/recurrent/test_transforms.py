@@ -94,6 +94,20 @@ def test_transform(transform, cell):
         assert_close(run(samples.layer(cell, implementation)), expected)
 
 
+@pytest.mark.parametrize(
+    "transform",
+    [name if name == "jvp" else pytest.param(name, marks=pytest.mark.slow) for name in TRANSFORMS],
+)
+def test_transform_of_a_machine(transform):
+    inputs = samples.random_inputs("ntm_lstm", (2,), 4, 2, 3, memory=(3, 2))[:3]
+
+    def run(implementation):
+        loss = loss_of(samples.layer("ntm", implementation))
+        return jax.jit(lambda *inputs: TRANSFORMS[transform](loss, *inputs))(*inputs)
+
+    assert_close(run("native"), run("xla"))
+
+
 def test_mapping_over_sequences_is_a_batch(either_implementation):
     params, x, _, _ = samples.random_inputs("lstm", (2,), 4, 2, 3)
     function = samples.layer("lstm", either_implementation)
@@ -129,7 +143,8 @@ def sharded_case(cell):
 
     def loss(params, x, lengths):
         resets = x[..., 0] > 1
-        return jnp.sin(function(params, x, lengths=lengths, resets=resets)[0]).sum()
+        # Terms of both signs could cancel, and leave a sum that is mostly rounding.
+        return jnp.exp(function(params, x, lengths=lengths, resets=resets)[0]).sum()
 
     inputs = params, normal((4, 5, 2)), np.array([5, 2, 0, 4])
     return loss, inputs, jax.jit(jax.value_and_grad(loss, (0, 1)))(*inputs)

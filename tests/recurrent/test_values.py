@@ -1,4 +1,4 @@
-"""Values and gradients of `rnn`, `lstm` and `gru`, against independent implementations."""
+"""Values and gradients of the recurrent layers, against independent implementations."""
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +29,7 @@ def check_against_oracle(cell, implementation, inputs, **options):
 
     _, x, state, _ = inputs
     stacked = jax.tree.map(lambda part: np.repeat(part[:, None], x.shape[1], 1), state)
-    shapes = jax.tree.leaves(stacked)[-1], state, stacked
+    shapes = jax.tree.leaves(stacked)[-3 if cell.startswith("ntm") else -1], state, stacked
     cotangents = samples.random_like(shapes if options.get("return_states") else shapes[:2])
     trained, inferred = both(flags, inputs, cotangents)
     expected = oracle.results_and_gradients(cell, inputs, cotangents, **flags, **options)
@@ -97,6 +97,7 @@ def test_plain_sequences(cell, implementation):
         ("gru_reset_before", False, False),
         ("rnn", True, True),
         ("rnn_relu", False, False),
+        ("ntm_lstm", True, False),
     ],
 )
 def test_every_option_at_once(cell, reverse, hold, implementation):
@@ -112,23 +113,48 @@ def test_every_option_at_once(cell, reverse, hold, implementation):
     )
 
 
+@pytest.mark.parametrize(
+    "cells",
+    [samples.CELLS, pytest.param(samples.MACHINES, marks=pytest.mark.slow)],
+    ids=["cells", "machines"],
+)
 @settings(max_examples=12)
 @given(data=st.data())
-def test_any_shape_and_options(data):
-    cell = data.draw(st.sampled_from(samples.CELLS))
+def test_any_shape_and_options(cells, data):
+    cell = data.draw(st.sampled_from(cells))
     batch, steps = data.draw(st.integers(1, 11)), data.draw(st.integers(1, 8))
     sizes = data.draw(st.integers(1, 20)), data.draw(st.integers(1, 40))
     flags = random_flags(batch, steps, seed=data.draw(st.integers(0, 99)))
+    heads = {}
+    if cell.startswith("ntm"):
+        heads = {name: data.draw(st.integers(1, 3)) for name in ("reads", "writes")}
+        heads["reach"] = data.draw(st.integers(0, 3))
+        heads["memory"] = data.draw(st.integers(1, 40)), data.draw(st.integers(1, 20))
     check_against_oracle(
         cell,
         data.draw(st.sampled_from(["native", "xla"])),
-        samples.random_inputs(cell, (batch,), steps, *sizes, bias=data.draw(st.booleans())),
+        samples.random_inputs(
+            cell, (batch,), steps, *sizes, bias=data.draw(st.booleans()), **heads
+        ),
         **{name: value for name, value in flags.items() if data.draw(st.booleans())},
         reverse=data.draw(st.booleans()),
         hold_outputs=data.draw(st.booleans()),
         return_states=data.draw(st.booleans()),
         truncate_gradient=data.draw(st.none() | st.integers(1, 8)),
     )
+
+
+@pytest.mark.parametrize(
+    ("cell", "heads"),
+    [
+        ("ntm_gru", {"memory": (35, 18), "reads": 2, "writes": 3, "reach": 2}),
+        ("ntm_dense", {"memory": (3, 1), "reads": 3, "reach": 9}),
+    ],
+)
+def test_machines_with_several_heads(cell, heads, implementation):
+    inputs = samples.random_inputs(cell, (3,), 4, 2, 19, **heads)
+    inputs[0].write_heads.bias[0, [0, 3, -1]] = 50, -50, 50  # Clipped.
+    check_against_oracle(cell, implementation, inputs, **random_flags(3, 4), hold_outputs=True)
 
 
 def test_relu_has_no_slope_at_zero(implementation):
@@ -192,7 +218,13 @@ def test_rnn_sees_an_activation_change_between_calls():
 
 
 @pytest.mark.parametrize(
-    ("cell", "dtype"), [("lstm", jnp.bfloat16), ("lstm", jnp.float16), ("rnn", jnp.bfloat16)]
+    ("cell", "dtype"),
+    [
+        ("lstm", jnp.bfloat16),
+        ("lstm", jnp.float16),
+        ("rnn", jnp.bfloat16),
+        ("ntm_dense", jnp.float16),
+    ],
 )
 def test_half_types_accumulate_in_float32(cell, dtype, either_implementation):
     params, x, _, _ = samples.random_inputs(cell, (2,), 30, 3, 4)

@@ -13,7 +13,7 @@ from layerkit.recurrent import checks
 from layerkit.recurrent.cells import CellParams, DenseParams, GRUParams, LSTMParams
 from layerkit.recurrent.turing import heads, machine
 from layerkit.recurrent.turing.heads import HeadParams
-from layerkit.recurrent.turing.machine import NTMParams, NTMState
+from layerkit.recurrent.turing.step import NTMParams, NTMState
 from layerkit.recurrent.weights import (
     Initializers,
     Weight,

@@ -35,6 +35,11 @@ class HeadParams(NamedTuple):
     initial_logits: Array
 
 
+def columns(reading: HeadParams, writing: HeadParams) -> int:
+    """`M`: a write head takes an erase and an add vector more than a read head does."""
+    return (writing.kernel.shape[-1] - reading.kernel.shape[-1]) // 2
+
+
 def addressing_width(columns: int, shift_range: int) -> int:
     """How many numbers address one head: all of a read head's `P`."""
     return SCALARS + columns + 2 * shift_range + 1
@@ -43,7 +48,11 @@ def addressing_width(columns: int, shift_range: int) -> int:
 def instructions(kernel: Array, bias: Array, hidden: Array, precision: PrecisionLike) -> Array:
     """Numbers for each head, `(*batch, heads, P)`, from the controller's output."""
     raw = jnp.tensordot(hidden, kernel, 1, precision=precision)
-    return jnp.clip(raw + lax.broadcast_to_rank(bias, raw.ndim), -CLIP, CLIP)
+    return raw + lax.broadcast_to_rank(bias, raw.ndim)
+
+
+def clipped(numbers: Array) -> Array:
+    return jnp.clip(numbers, -CLIP, CLIP)
 
 
 def read(memory: Array, weights: Array, precision: PrecisionLike) -> Array:

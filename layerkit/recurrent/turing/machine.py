@@ -1,7 +1,6 @@
 """The Neural Turing Machine over a sequence."""
 
-import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,44 +9,17 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from layerkit._core import arguments, autodiff
+from layerkit._core.dispatch import Implementation
 from layerkit.recurrent import checks
-from layerkit.recurrent.cells import CellParams, hidden_of
 from layerkit.recurrent.definition import Cell
-from layerkit.recurrent.loop import scan_steps
-from layerkit.recurrent.schedule import Schedule, make_schedule
-from layerkit.recurrent.states import starting_states
-from layerkit.recurrent.turing import heads
+from layerkit.recurrent.gradient import choose_backend
+from layerkit.recurrent.schedule import make_schedule
+from layerkit.recurrent.states import laid_out_like, starting_states
+from layerkit.recurrent.turing import gradient, heads
 from layerkit.recurrent.turing.heads import HeadParams
+from layerkit.recurrent.turing.step import NTMParams, NTMState
 
 INITIAL_MEMORY = 1e-6  # A small constant learns faster than noise (Collier and Beel 2018).
-
-
-class NTMParams(NamedTuple):
-    """The weights of `ntm`. The type of `controller` selects the cell.
-
-    The controller's input is `x[t]` and then each read head's vector, so its `input_kernel`
-    has `F + read heads · M` rows.
-    """
-
-    controller: CellParams
-    read_heads: HeadParams
-    write_heads: HeadParams
-
-
-class NTMState(NamedTuple):
-    """The state of `ntm`.
-
-    Attributes:
-      memory: `(*batch, N, M)`.
-      controller: an `LSTMState`, or the controller's last output `(*batch, H)`.
-      read_weights: `(*batch, read heads, N)`, where the next step reads.
-      write_weights: `(*batch, write heads, N)`, where the next step writes.
-    """
-
-    memory: Array
-    controller: Any
-    read_weights: Array
-    write_weights: Array
 
 
 def ntm(
@@ -64,6 +36,7 @@ def ntm(
     return_states: bool = False,
     truncate_gradient: int | None = None,
     precision: PrecisionLike = None,
+    implementation: Implementation = None,
 ) -> tuple[Any, ...]:
     """The Neural Turing Machine (Graves et al. 2014).
 
@@ -83,6 +56,7 @@ def ntm(
       x: `(*batch, T, F)`.
       state: the state to start from, or `None` for `initial_state`.
       precision: that of the matrix products, as in `jnp.matmul`.
+      implementation: `"native"`, `"xla"`, or `None` for the fastest on the platform.
 
     Returns:
       The controller's outputs `(*batch, T, H)` and the last `NTMState`; with
@@ -124,8 +98,12 @@ def ntm(
         type(params.controller), params.read_heads, params.write_heads, batch, working
     )
     state, initial_state = starting_states("ntm", default, state, initial_state, batch)
+    state, initial_state = laid_out_like((state, initial_state), x, len(batch))
     cell = Cell(arguments.matmul_precision("ntm", precision))
-    results = checks.cast(_run(cell, params, x, state, initial_state, schedule), dtype)
+    backend = choose_backend("ntm", implementation, x)
+    # The gradient rule gains nothing where no kernel can follow.
+    run = _compiled_definition if backend.implementation == "xla" else gradient.recurrence
+    results = checks.cast(run((backend, cell), params, x, state, initial_state, schedule), dtype)
     return results if schedule.return_states else results[:2]
 
 
@@ -140,55 +118,15 @@ def default_state(
         return jnp.broadcast_to(weights, (*batch, *weights.shape))
 
     return NTMState(
-        jnp.full((*batch, rows, _columns(reading, writing)), INITIAL_MEMORY, dtype),
+        jnp.full((*batch, rows, heads.columns(reading, writing)), INITIAL_MEMORY, dtype),
         checks.zero_state(kind, (*batch, size), dtype),
         first_weights(reading),
         first_weights(writing),
     )
 
 
-@jax.jit(static_argnums=0)
-def _run(
-    cell: Cell,
-    params: NTMParams,
-    x: Array,
-    state: NTMState,
-    initial_state: NTMState,
-    schedule: Schedule,
-) -> tuple[Array, NTMState, NTMState | None]:
-    precision = cell.precision
-    reading, writing = params.read_heads, params.write_heads
-    reads, width = reading.bias.shape
-    editing = writing.kernel[..., width:], writing.bias[:, width:]
-    # All heads move alike, so they move as one group: a step is bound by its count of operations.
-    addressing = (
-        jnp.concatenate([reading.kernel, writing.kernel[..., :width]], axis=1),
-        jnp.concatenate([reading.bias, writing.bias[:, :width]]),
-    )
-
-    # Recomputing a step costs no more than storing its many arrays the size of the memory.
-    @functools.partial(jax.checkpoint, prevent_cse=False)
-    def step(state: NTMState, x_t: Array) -> tuple[NTMState, Array]:
-        edits = heads.instructions(*editing, hidden_of(state.controller), precision)
-        memory = heads.write(state.memory, state.write_weights, edits, precision)
-        recalled = heads.read(memory, state.read_weights, precision)
-        projected = cell.project(params.controller, jnp.concatenate([x_t, recalled], axis=-1))
-        controller, _ = cell.step(params.controller, state.controller, projected)
-        hidden = hidden_of(controller)
-        controls = heads.instructions(*addressing, hidden, precision)
-        weights = jnp.concatenate([state.read_weights, state.write_weights], axis=-2)
-        weights = heads.address(memory, weights, controls, precision)
-        read_weights, write_weights = jnp.split(weights, [reads], axis=-2)
-        return NTMState(memory, controller, read_weights, write_weights), hidden
-
-    held = hidden_of(state.controller)
-    x = schedule.without_padding(x)
-    return scan_steps(step, x, state, initial_state, held, schedule, x.ndim - 2)
-
-
-def _columns(reading: HeadParams, writing: HeadParams) -> int:
-    """`M`: a write head takes an erase and an add vector more than a read head does."""
-    return (writing.kernel.shape[-1] - reading.kernel.shape[-1]) // 2
+# Outside `jax.jit`, a bare scan would be compiled anew at every call.
+_compiled_definition = jax.jit(gradient.turing_machine, static_argnums=0)
 
 
 def _check_params(params: NTMParams, x_shape: tuple[int, ...]) -> None:
@@ -205,7 +143,7 @@ def _check_params(params: NTMParams, x_shape: tuple[int, ...]) -> None:
             f"{writing.initial_logits.shape} for the write heads, but both must end in the "
             "memory's number of rows."
         )
-    columns, width = _columns(reading, writing), reading.kernel.shape[-1]
+    columns, width = heads.columns(reading, writing), reading.kernel.shape[-1]
     shifts = width - heads.SCALARS - columns
     if min(columns, shifts) < 1 or shifts % 2 == 0 or writing.kernel.shape[-1] % 2 != width % 2:
         raise ValueError(
