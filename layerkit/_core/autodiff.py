@@ -25,6 +25,7 @@ def differentiable(
     definition: Callable[..., Any],
     *,
     tangent: Callable[..., Any] | None = None,
+    takes_any_batch: bool = False,
 ) -> Callable[..., Any]:
     """Returns `rule` as a jitted function that works under every transformation.
 
@@ -36,6 +37,7 @@ def differentiable(
         jaxpr.
       tangent: a faster way to the output's tangent than `jax.jvp` of the definition. It is called
         as `tangent(spec, args, tangents)`, with None for each tangent that is zero.
+      takes_any_batch: as in `identity.call`.
     """
 
     @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -45,7 +47,9 @@ def differentiable(
     op.defjvp(functools.partial(_jvp_rule, rule, definition, tangent), symbolic_zeros=True)
 
     def call(spec: Any, *args: Any) -> Any:
-        return identity.call(definition, op, spec, *vary_together(args))
+        return identity.call(
+            definition, op, spec, *vary_together(args), takes_any_batch=takes_any_batch
+        )
 
     call.__name__ = definition.__name__
     return jax.jit(call, static_argnums=0)
@@ -158,9 +162,8 @@ def _batch(
     moving: Any,
     types: Any,
 ) -> Any:
-    mapped, along = next(pair for pair in zip(args, axes, strict=True) if pair[1] is not None)
     # An explicit mesh axis may split the mapped axis, and then it does so in every array.
-    size, mesh_axis = mapped.shape[along], jax.typeof(mapped).sharding.spec[along]
+    size, mesh_axis = identity.mapped_axis(args, axes)
     constants, constant_axes = args[:constant_count], tuple(axes[:constant_count])
     # A shared tangent is broadcast, so that transposing sums its gradient over the batch.
     tangents = [

@@ -16,15 +16,34 @@ from jax.interpreters import ad, batching, mlir
 Arrays = Sequence[jax.Array]
 
 
-def call(op: Callable[..., Any], function: Callable[..., Any], spec: Any, *args: Any) -> Any:
-    """Computes `function(spec, *args)`, which a jaxpr shows as the op with the definition `op`."""
+def call(
+    op: Callable[..., Any],
+    function: Callable[..., Any],
+    spec: Any,
+    *args: Any,
+    takes_any_batch: bool = False,
+) -> Any:
+    """Computes `function(spec, *args)`, which a jaxpr shows as the op with the definition `op`.
+
+    `takes_any_batch` promises that the first of `args` holds the weights, and that every other leaf
+    and every result leads with any number of batch axes. A `vmap` that shares the weights then adds
+    one of those, so that their gradient is one sum, and not one for each sample.
+    """
     leaves, tree = jax.tree.flatten(args)
 
     def flat(*leaves: jax.Array) -> Any:
         return function(spec, *jax.tree.unflatten(tree, leaves))
 
     jaxpr, results = jax.make_jaxpr(flat, return_shape=True)(*leaves)
-    outputs = op_p.bind(*leaves, op=op, spec=spec, tree=tree, mapped=False, body=jaxpr)
+    outputs = op_p.bind(
+        *leaves,
+        op=op,
+        spec=spec,
+        tree=tree,
+        mapped=False,
+        body=jaxpr,
+        on_any_batch=function if takes_any_batch else None,
+    )
     return jax.tree.unflatten(jax.tree.structure(results), outputs)
 
 
@@ -74,6 +93,9 @@ def _transpose(cotangents: Any, *args: Any, body: Any, **_: Any) -> Any:
 
 
 def _batch(args: Any, axes: Any, *, body: Any, **params: Any) -> Any:
+    weights = params["tree"].children()[0].num_leaves
+    if params["on_any_batch"] and not params["mapped"] and set(axes[:weights]) <= {None}:
+        return _add_batch_axis(args, axes, weights, **params)
     output_axes: list[int | None] = []
 
     def mapped(*args: jax.Array) -> Arrays:
@@ -84,6 +106,31 @@ def _batch(args: Any, axes: Any, *, body: Any, **params: Any) -> Any:
 
     body = jax.make_jaxpr(mapped)(*args)
     return op_p.bind(*args, **params | {"mapped": True, "body": body}), output_axes
+
+
+def _add_batch_axis(
+    args: Any,
+    axes: Any,
+    weights: int,
+    *,
+    op: Any,
+    on_any_batch: Any,
+    spec: Any,
+    tree: Any,
+    **_: Any,
+) -> Any:
+    along = mapped_axis(args, axes)
+    pairs = zip(args[weights:], axes[weights:], strict=True)
+    leaves = [*args[:weights], *(batching.bdim_at_front(*pair, *along) for pair in pairs)]
+    results = call(op, on_any_batch, spec, *tree.unflatten(leaves), takes_any_batch=True)
+    outputs = jax.tree.leaves(results)
+    return outputs, [0] * len(outputs)
+
+
+def mapped_axis(args: Arrays, axes: Any) -> tuple[int, Any]:
+    """The length of the axis that `vmap` maps, and the explicit mesh axis that may split it."""
+    mapped, along = next(pair for pair in zip(args, axes, strict=True) if pair[1] is not None)
+    return mapped.shape[along], jax.typeof(mapped).sharding.spec[along]
 
 
 def _vmap_finding_axes(function: Callable[..., Arrays], args: Arrays, axes: Any) -> Any:

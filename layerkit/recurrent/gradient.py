@@ -36,7 +36,6 @@ import jax
 from jax import Array
 
 from layerkit._core import autodiff, dispatch
-from layerkit._core.dispatch import Implementation
 from layerkit.recurrent import definition, native, xla
 from layerkit.recurrent.schedule import Schedule
 
@@ -55,13 +54,12 @@ class Passes(NamedTuple):
     backward: Callable[..., Any]
 
 
-def choose_backend(caller: str, implementation: Implementation, x: Array) -> dispatch.Backend:
+def _for_steps(backend: dispatch.Backend, x: Array) -> dispatch.Backend:
+    """This is asked within the rule, where `x` has the axes of any `vmap` around it."""
     steps = math.prod(x.shape[:-1])
-    if implementation is None and (
-        jax.export.is_symbolic_dim(steps) or steps < _FEWEST_NATIVE_STEPS
-    ):
-        implementation = "xla"
-    return dispatch.choose_backend(caller, implementation, x.dtype)
+    are_few = jax.export.is_symbolic_dim(steps) or steps < _FEWEST_NATIVE_STEPS
+    is_free = backend.implementation is None
+    return dispatch.Backend(backend.op, "xla") if is_free and are_few else backend
 
 
 def through_time(
@@ -76,7 +74,9 @@ def through_time(
     def run_pass(name: str, spec: Spec, params: Any, x: Array, *rest: Any, **forms: Any) -> Any:
         (backend, cell), samples = spec, math.prod(x.shape[:-2])
         functions = getattr(plain, name), getattr(kernels, name)
-        return dispatch.run(backend, *functions, cell, params, x, *rest, samples=samples, **forms)
+        return dispatch.run(
+            _for_steps(backend, x), *functions, cell, params, x, *rest, samples=samples, **forms
+        )
 
     @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
     def rule(spec: Spec, *args: Any) -> tuple[Array, Any, Any]:
@@ -92,7 +92,7 @@ def through_time(
         return *run_pass("backward", spec, *residuals, cotangents), None
 
     rule.defvjp(forward, backward)
-    return autodiff.differentiable(rule, op)
+    return autodiff.differentiable(rule, op, takes_any_batch=True)
 
 
 def gated_recurrence(spec: Spec, *args: Any) -> tuple[Array, Any, Any]:

@@ -207,7 +207,7 @@ def rnn(
 def _run_by_rule(
     caller: str, implementation: Implementation, cell: Cell, params: Any, x: Array, *rest: Any
 ) -> tuple[Array, Any, Any]:
-    backend = gradient.choose_backend(caller, implementation, x)
+    backend = dispatch.choose_backend(caller, implementation, x.dtype)
     return gradient.recurrence((backend, cell), params, x, *rest)
 
 

@@ -1,6 +1,7 @@
 """The layers under JAX's transformations, against autodiff of `unroll` over a plain step."""
 
 import itertools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -113,6 +114,46 @@ def test_mapping_over_sequences_is_a_batch(either_implementation):
     function = samples.layer("lstm", either_implementation)
     mapped = jax.jit(per_sequence, static_argnums=0)(function, params, x)
     assert_close(mapped, function(params, x, mask=MASK, return_states=True))
+
+
+@pytest.mark.parametrize("cell", ["lstm", "rnn", "ntm_gru"])
+def test_training_under_vmap_makes_the_kernel_calls_of_a_batch(cell):
+    """One sequence alone would be too short for the kernels."""
+    params, x, state, _ = samples.random_inputs(cell, (2, 3), 4, 2, 3)
+    shared = jax.tree.map(lambda part: part[0, 0], state)
+    lengths = np.array([[4, 0, 2], [1, 4, 3]])
+
+    def batched(params, x, lengths, initial):
+        return samples.layer(cell)(params, x, lengths=lengths, initial_state=initial)
+
+    def train(function):
+        def loss(params, x, initial):
+            results = function(params, x, lengths, initial)
+            return sum(jnp.exp(leaf).sum() for leaf in jax.tree.leaves(results))
+
+        lowered = jax.jit(jax.value_and_grad(loss, (0, 1, 2))).lower(params, x, shared)
+        calls = re.findall(r"custom_call @layerkit.* : (.*)", lowered.as_text())
+        return calls, lowered.compile()(params, x, shared)
+
+    axes = None, 1, 1, None
+    calls, actual = train(jax.vmap(jax.vmap(batched, (None, 0, 0, None)), axes, 1))
+    expected_calls, expected = train(batched)
+    assert len(calls) == 2
+    assert calls == expected_calls
+    assert_close(actual, expected)
+
+
+def test_vmap_over_sequences_on_several_devices():
+    loss, inputs, expected = sharded_case("gru")
+    mesh = jax.make_mesh((2,), ("data",), (AxisType.Explicit,))
+    specs = jax.P(), jax.P("data"), jax.P("data")
+    placed = jax.device_put(inputs, tuple(NamedSharding(mesh, spec) for spec in specs))
+
+    def total(*inputs):
+        return jax.vmap(loss, (None, 0, 0))(*inputs).sum()
+
+    with jax.set_mesh(mesh):
+        assert_close(jax.jit(jax.value_and_grad(total, (0, 1)))(*placed), expected)
 
 
 def test_third_derivative():

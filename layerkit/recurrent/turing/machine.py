@@ -8,11 +8,10 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
-from layerkit._core import arguments, autodiff
+from layerkit._core import arguments, autodiff, dispatch
 from layerkit._core.dispatch import Implementation
 from layerkit.recurrent import checks
 from layerkit.recurrent.definition import Cell
-from layerkit.recurrent.gradient import choose_backend
 from layerkit.recurrent.schedule import make_schedule
 from layerkit.recurrent.states import laid_out_like, starting_states
 from layerkit.recurrent.turing import gradient, heads
@@ -100,7 +99,7 @@ def ntm(
     state, initial_state = starting_states("ntm", default, state, initial_state, batch)
     state, initial_state = laid_out_like((state, initial_state), x, len(batch))
     cell = Cell(arguments.matmul_precision("ntm", precision))
-    backend = choose_backend("ntm", implementation, x)
+    backend = dispatch.choose_backend("ntm", implementation, x.dtype)
     # The gradient rule gains nothing where no kernel can follow.
     run = _compiled_definition if backend.implementation == "xla" else gradient.recurrence
     results = checks.cast(run((backend, cell), params, x, state, initial_state, schedule), dtype)
