@@ -96,6 +96,7 @@ struct CarryGradient {
       const float* from = shown + layer.batch_major(layer.packed.sequence(rank), time) * size;
       float* const total = rows.row(rank);
       for (Index unit = units.first * kLanes; unit < units.end * kLanes; unit += kLanes) {
+        prefetch(from + unit, -layer.packed.direction() * size);
         store(total + unit, load(total + unit) + load(from + unit, size - unit));
       }
     }

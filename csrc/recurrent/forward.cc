@@ -132,7 +132,9 @@ class Forward : public Layer {
       const Index saved_at = time_major(step.sequence, step.time) * size;
       for (Index unit = units.first * kLanes; unit < units.end * kLanes; unit += kLanes) {
         const auto save = [&](int index, Vec value) LAYERKIT_INLINE_LAMBDA {
-          if (saves_) store(saved_[index] + saved_at + unit, value, size - unit);
+          if (!saves_) return;
+          prefetch(saved_[index] + saved_at + unit, packed.direction() * batch * size);
+          store(saved_[index] + saved_at + unit, value, size - unit);
         };
         auto state = load_each<kParts>(state_.row(rank) + unit, pitch);
         unrolled<kParts>([&](auto part) LAYERKIT_INLINE_LAMBDA { save(part, state[part]); });
@@ -144,7 +146,9 @@ class Forward : public Layer {
                                   LAYERKIT_INLINE_LAMBDA { save(kParts + gate, gates[gate]); });
         store_each(state_.row(rank) + unit, pitch, state);
         unrolled<kParts>([&](auto part) LAYERKIT_INLINE_LAMBDA {
-          if (shown_[part]) store(shown_[part] + shown_at + unit, state[part], size - unit);
+          if (!shown_[part]) return;
+          prefetch(shown_[part] + shown_at + unit, packed.direction() * size);
+          store(shown_[part] + shown_at + unit, state[part], size - unit);
         });
       }
     }

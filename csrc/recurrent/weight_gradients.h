@@ -77,7 +77,9 @@ class WeightGradients {
   // Calls body(gate, units, sums, member).
   template <typename Body>
   void for_each_panel(Team& team, const Body& body) const {
-    const Index panels = ceil_div(vectors_, kPanelVectors);
+    // A cell with one gate has few panels, and narrower ones then keep every thread busy.
+    const Index tasks = round_up(Cell::kGates * ceil_div(vectors_, kPanelVectors), team.size());
+    const Index panels = std::min(ceil_div(tasks, Cell::kGates), vectors_);
     team.for_each(Cell::kGates * panels, [&](Index task, Index member) {
       const Index gate = task / panels;
       const Range units = part_of(vectors_, panels, task % panels);

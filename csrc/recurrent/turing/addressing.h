@@ -16,18 +16,24 @@ class Addressing {
                         &wrapped_, &shifted_, &logs_, &next_, &spare_}) {
       *run = std::exchange(workspace, workspace + pitch(shape));
     }
-    memory.inverse_norms(inverse_norms_);
+    const auto square = [&](Index, Index, Index at, Index left) LAYERKIT_INLINE_LAMBDA {
+      const Vec entry = load(memory.data + at, left);
+      return entry * entry;
+    };
+    memory.sum_each_row(square, [&](Index row, Index, Vec sum) {
+      store(inverse_norms_ + row, inverse_root(sum + kNormEpsilon));
+    });
   }
 
   // Returns a head's next weights, which last until the next call.
   const float* move(const float* controls, const float* previous) {
     interpret(controls);
-    std::fill_n(cosines_, rows_, 0.f);
-    memory_.add_matches(key_, cosines_);
-    map(
-        rows_, cosines_,
-        [&](Vec product, Vec inverse) { return product * inverse_key_norm_ * inverse; }, cosines_,
-        inverse_norms_);
+    const auto term = [&](Index column, Index, Index at, Index left) LAYERKIT_INLINE_LAMBDA {
+      return key_[column] * load(memory_.data + at, left);
+    };
+    memory_.sum_each_row(term, [&](Index row, Index, Vec product) {
+      store(cosines_ + row, product * inverse_key_norm_ * load(inverse_norms_ + row));
+    });
     // The clip bounds these logits, and those of the shift, so neither softmax can overflow.
     map(rows_, by_content_, [&](Vec cosine) { return exp(strength_ * cosine); }, cosines_);
     normalize(rows_, by_content_);
@@ -121,15 +127,18 @@ class Addressing {
       return to_cosine * d_logit * cosine * inverse * inverse;
     };
     map(rows_, spare_, to_row, gradient, cosines_, inverse_norms_);
-    d_memory.subtract(spare_, memory_);
     const auto to_product = [&](Vec d_logit, Vec inverse) {
       return to_cosine * d_logit * inverse_key_norm_ * inverse;
     };
     map(rows_, gradient, to_product, gradient, inverse_norms_);
-    d_memory.add(gradient, key_);
 
     float* const d_key = d_controls + MemoryShape::kScalars;
-    memory_.read(gradient, d_key);
+    const auto term = [&](Index column, Index row, Index at, Index left) LAYERKIT_INLINE_LAMBDA {
+      const Vec entry = load(memory_.data + at, left), d_product = load(gradient + row, left);
+      add_to(d_memory.data + at, d_product * key_[column] - load(spare_ + row, left) * entry, left);
+      return d_product * entry;
+    };
+    memory_.sum_each_column(term, d_key);
     const float along_key = strength_ * d_strength * inverse_key_norm_ * inverse_key_norm_;
     map(
         columns_, d_key, [&](Vec key, Vec d) { return (d - along_key * key) * (1 - key * key); },

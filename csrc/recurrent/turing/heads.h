@@ -121,7 +121,7 @@ class Heads {
       float *const bank = banks_.row(rank), *const recalled = recalled_.row(rank);
       const Memory memory(shape_, bank);
       saved_.save(SavedHeads::kBank, step, bank);
-      Writing(shape_, edits.row(rank), workspace_.row(ranks.first), bank).apply(memory);
+      Writing(shape_, edits.row(rank), workspace_.row(ranks.first), bank).apply(memory, memory);
       for (Index head = 0; head < shape_.reads; ++head) {
         memory.read(bank + shape_.weights_at(head), recalled + head * shape_.columns);
       }
@@ -178,10 +178,9 @@ class HeadGradients {
 
   void retreat_through_move(Index round, Index row, Range ranks, Matrix d_hidden) const {
     layer_.packed.for_each_step(round, ranks, [&](Index rank, const Step& step) {
-      const float* bank = saved_.at(SavedHeads::kBank, step);
+      float* const bank = saved_.at(SavedHeads::kBank, step);
       const Memory written(shape_, written_.row(rank));
-      std::copy_n(bank, written.size(), written.data());
-      writing(step, ranks).apply(written);
+      writing(step, ranks).apply(Memory(shape_, bank), written);
 
       float* const d_bank = d_banks_.row(rank);
       Addressing addressing(shape_, written, workspace_.row(ranks.first));
@@ -205,11 +204,15 @@ class HeadGradients {
       const Memory written(shape_, written_.row(rank));
       for (Index head = 0; head < shape_.reads; ++head) {
         const float* d_word = d_recalled_.row(rank) + head * shape_.columns;
-        written.add_matches(d_word, d_bank + shape_.weights_at(head));
-        Memory(shape_, d_bank).add(bank + shape_.weights_at(head), d_word);
+        const Index weights = shape_.weights_at(head);
+        written.retreat_through_read(bank + weights, d_word, Memory(shape_, d_bank),
+                                     d_bank + weights);
       }
+      const Step& earlier =
+          layer_.packed.step(layer_.packed.start(std::max<Index>(round - 1, 0)) + rank);
       writing(step, ranks)
-          .retreat(Memory(shape_, bank), d_bank, editor_.d_results(row + rank), written);
+          .retreat(Memory(shape_, bank), d_bank, editor_.d_results(row + rank), written,
+                   saved_.at(SavedHeads::kBank, earlier));
     });
     editor_.retreat(row, ranks, d_hidden);
   }

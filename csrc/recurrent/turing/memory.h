@@ -1,6 +1,6 @@
 // Writing one sequence's memory, and the products that reading and addressing take of it.
 //
-// Each operation is a pass of its own, since a memory of the usual size stays in L1 between them.
+// Each head makes passes of its own, since a memory of the usual size stays in L1 between them.
 // docs/gradients.md has the formulas.
 #pragma once
 
@@ -29,75 +29,67 @@ inline void retreat_through_clip(Index count, const float* raw, float* gradient)
 
 // A memory or its gradient, as the columns of a bank. `weights` have an entry for each row of the
 // memory, and a `word` has one for each column.
-class Memory {
- public:
-  Memory(const MemoryShape& shape, float* data)
-      : data_(data), rows_(shape.rows), columns_(shape.columns) {}
+struct Memory {
+  Memory(const MemoryShape& shape, float* bank)
+      : data(bank), rows(shape.rows), columns(shape.columns) {}
 
-  float* data() const { return data_; }
-  Index size() const { return rows_ * columns_; }
+  // Calls term(column, row, entry's offset, floats left) for each vector, and gives the sum for
+  // each vector of rows to finish(row, floats left, sum).
+  template <typename Term, typename Finish>
+  LAYERKIT_INLINE void sum_each_row(const Term& term, const Finish& finish) const {
+    for_each_vector(rows, [&](Index row, Index left) LAYERKIT_INLINE_LAMBDA {
+      Vec sum{};
+      for (Index column = 0; column < columns; ++column) {
+        sum += term(column, row, column * rows + row, left);
+      }
+      finish(row, left, sum);
+    });
+  }
 
-  // word = Σ weights(i) M(i)
-  void read(const float* weights, float* word) const {
-    for (Index column = 0; column < columns_; ++column) {
-      word[column] = dot(rows_, data_ + column * rows_, weights);
+  // The same, with the sum for each column in `word`.
+  template <typename Term>
+  LAYERKIT_INLINE void sum_each_column(const Term& term, float* word) const {
+    for (Index column = 0; column < columns; ++column) {
+      Vec sum{};
+      for_each_vector(rows, [&](Index row, Index left) LAYERKIT_INLINE_LAMBDA {
+        sum += term(column, row, column * rows + row, left);
+      });
+      word[column] = sum_lanes(sum);
     }
   }
 
-  // totals(i) += sign word · M(i)
-  void add_matches(const float* word, float* totals, float sign = 1) const {
-    for_each_vector(rows_, [&](Index at, Index left) LAYERKIT_INLINE_LAMBDA {
-      Vec sum{};
-      for (Index column = 0; column < columns_; ++column) {
-        sum += word[column] * load(data_ + column * rows_ + at, left);
-      }
-      store(totals + at, load(totals + at, left) + sign * sum, left);
-    });
+  // word = Σ weights(i) M(i)
+  void read(const float* weights, float* word) const {
+    const auto term = [&](Index, Index row, Index at, Index left) LAYERKIT_INLINE_LAMBDA {
+      return load(weights + row, left) * load(data + at, left);
+    };
+    sum_each_column(term, word);
   }
 
-  void inverse_norms(float* results) const {
-    for_each_vector(rows_, [&](Index at, Index left) LAYERKIT_INLINE_LAMBDA {
-      Vec sum{};
-      for (Index column = 0; column < columns_; ++column) {
-        const Vec entries = load(data_ + column * rows_ + at, left);
-        sum += entries * entries;
-      }
-      store(results + at, inverse_root(sum + kNormEpsilon), left);
-    });
+  // Adds to the gradients of the memory and of the weights.
+  void retreat_through_read(const float* weights, const float* d_word, Memory d_memory,
+                            float* d_weights) const {
+    const auto term = [&](Index column, Index row, Index at, Index left) LAYERKIT_INLINE_LAMBDA {
+      const Vec d_read = splat(d_word[column]);
+      add_to(d_memory.data + at, load(weights + row, left) * d_read, left);
+      return load(data + at, left) * d_read;
+    };
+    sum_each_row(term, [&](Index row, Index left, Vec sum) { add_to(d_weights + row, sum, left); });
   }
 
-  // M(i) += weights(i) word
-  void add(const float* weights, const float* word) const {
-    update(weights, [&](Vec old, Vec weight, Index column, Index, Index)
-                        LAYERKIT_INLINE_LAMBDA { return old + weight * word[column]; });
-  }
-
-  // M(i) *= 1 - weights(i) word
-  void erase(const float* weights, const float* word) const {
-    update(weights, [&](Vec old, Vec weight, Index column, Index, Index)
-                        LAYERKIT_INLINE_LAMBDA { return old * (1 - weight * word[column]); });
-  }
-
-  // M(i) -= weights(i) other(i)
-  void subtract(const float* weights, Memory other) const {
-    update(weights, [&](Vec old, Vec weight, Index, Index at, Index left) LAYERKIT_INLINE_LAMBDA {
-      return old - weight * load(other.data_ + at, left);
-    });
-  }
-
- private:
+  // M(i) = function(source(i), weights(i), column), entry by entry. `source` may be this memory.
   template <typename Function>
-  LAYERKIT_INLINE void update(const float* weights, const Function& function) const {
-    for_each_vector(rows_, [&](Index first, Index left) LAYERKIT_INLINE_LAMBDA {
-      const Vec weight = load(weights + first, left);
-      for (Index column = 0, at = first; column < columns_; ++column, at += rows_) {
-        store(data_ + at, function(load(data_ + at, left), weight, column, at, left), left);
+  LAYERKIT_INLINE void assign(Memory source, const float* weights, const Function& function) const {
+    for_each_vector(rows, [&](Index row, Index left) LAYERKIT_INLINE_LAMBDA {
+      const Vec weight = load(weights + row, left);
+      for (Index column = 0, at = row; column < columns; ++column, at += rows) {
+        store(data + at, function(load(source.data + at, left), weight, column), left);
       }
     });
   }
 
-  float* data_;
-  Index rows_, columns_;
+  float* data;
+  Index rows, columns;
 };
 
 // What the write heads do in one step of one sequence.
@@ -116,15 +108,25 @@ class Writing {
     }
   }
 
-  void apply(Memory memory) const {
-    erase(memory);
-    for (Index head = 0; head < shape_.writes; ++head) {
-      memory.add(bank_ + weights_at(head), words_ + add_at(head));
+  // `after` may be the same memory.
+  void apply(Memory before, Memory after) const {
+    // The last head to erase is the first to add, so one head makes one pass.
+    const float *to_erase = words_ + erase_at(0), *to_add = words_ + add_at(0);
+    after.assign(erased(before, after, 0), bank_ + weights_at(0),
+                 [&](Vec old, Vec weight, Index column) {
+                   return old * (1 - weight * to_erase[column]) + weight * to_add[column];
+                 });
+    for (Index head = 1; head < shape_.writes; ++head) {
+      const float* word = words_ + add_at(head);
+      after.assign(after, bank_ + weights_at(head),
+                   [&](Vec old, Vec weight, Index column) { return old + weight * word[column]; });
     }
   }
 
-  // Takes `d_bank` back over `apply`, which was given the memory `before`. `spare` is overwritten.
-  void retreat(Memory before, float* d_bank, float* d_edits, Memory spare) const {
+  // Takes `d_bank` back over `apply`. `spare` is overwritten. The bank at `needed_next` is fetched
+  // on the way.
+  void retreat(Memory before, float* d_bank, float* d_edits, Memory spare,
+               const float* needed_next) const {
     const Memory d_memory(shape_, d_bank);
     for (Index head = 0; head < shape_.writes; ++head) {
       const float *weights = bank_ + weights_at(head), *to_erase = words_ + erase_at(head),
@@ -132,19 +134,22 @@ class Writing {
       float *d_weights = d_bank + weights_at(head), *d_erase = d_edits + erase_at(head),
             *d_add = d_edits + add_at(head);
       d_memory.read(weights, d_add);
-      d_memory.add_matches(to_add, d_weights);
+      // This is what the head's factor multiplied. Dividing by that would fail where it is zero.
+      const Memory rest = erased(before, spare, head);
+      const auto term = [&](Index column, Index row, Index at, Index left) LAYERKIT_INLINE_LAMBDA {
+        prefetch(needed_next, at);
+        const Vec d_after = load(d_bank + at, left),
+                  d_factor = d_after * load(rest.data + at, left);
+        add_to(d_weights + row, to_add[column] * d_after - to_erase[column] * d_factor, left);
+        return d_factor * load(weights + row, left);
+      };
+      d_memory.sum_each_column(term, d_erase);
       map(shape_.columns, d_add, [](Vec a, Vec d_a) { return d_a * (1 - a * a); }, to_add, d_add);
-
-      // This is the gradient at the head's factor. Dividing by that would fail where it is zero.
-      map(spare.size(), spare.data(), std::multiplies<>(), d_memory.data(), before.data());
-      erase(spare, head);
-      spare.read(weights, d_erase);
-      spare.add_matches(to_erase, d_weights, -1);
       map(
           shape_.columns, d_erase, [](Vec e, Vec d_e) { return d_e * e * (e - 1); }, to_erase,
           d_erase);
     }
-    erase(d_memory);
+    erased(d_memory, d_memory, shape_.writes);
     retreat_through_clip(shape_.edits(), edits_, d_edits);
   }
 
@@ -153,10 +158,17 @@ class Writing {
   Index erase_at(Index head) const { return 2 * head * shape_.columns; }
   Index add_at(Index head) const { return erase_at(head) + shape_.columns; }
 
-  void erase(Memory memory, Index left_out = -1) const {
+  // Returns `memory` after all heads but one have erased it, which is in `spare` if any did.
+  Memory erased(Memory memory, Memory spare, Index left_out) const {
     for (Index head = 0; head < shape_.writes; ++head) {
-      if (head != left_out) memory.erase(bank_ + weights_at(head), words_ + erase_at(head));
+      if (head == left_out) continue;
+      const float* word = words_ + erase_at(head);
+      spare.assign(memory, bank_ + weights_at(head), [&](Vec old, Vec weight, Index column) {
+        return old * (1 - weight * word[column]);
+      });
+      memory = spare;
     }
+    return memory;
   }
 
   const MemoryShape& shape_;

@@ -25,6 +25,10 @@ LAYERKIT_INLINE Vec inverse_root(Vec x) {
   return 1 / x;
 }
 
+LAYERKIT_INLINE void add_to(float* to, Vec addend, Index count) {
+  store(to, load(to, count) + addend, count);
+}
+
 // Calls body(at, floats that are left) for each vector of a run. All but the last call are
 // compiled for a whole vector, so that loops within them have no test for it.
 template <typename Body>
@@ -57,9 +61,14 @@ inline float largest(Index count, const float* run) {
     const Vec values = load(run + at, count - at);
     most = values > most ? values : most;
   }
-  float result = 0;
-  for (Index lane = 0; lane < kLanes; ++lane) result = std::max(result, most[lane]);
-  return result;
+  // Each turn pairs every lane with one from the other half, as in `transposed`.
+  constexpr auto kEveryLane = std::make_integer_sequence<int, kLanes>{};
+  for (Index width = 1; width < kLanes; width *= 2) {
+    const Vec low = interleaved<0>(most, most, kEveryLane),
+              high = interleaved<kLanes / 2>(most, most, kEveryLane);
+    most = low > high ? low : high;
+  }
+  return most[0];
 }
 
 // Divides by the sum, which turns exponentials into a softmax.
