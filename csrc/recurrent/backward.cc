@@ -153,10 +153,13 @@ class Backward : public Layer {
              input_kernel_, {}, d_inputs);
     for (Index row = rows.first; row < rows.end; ++row) {
       const Step& step = packed.step(block_start + row);
-      const Index input_at = batch_major(step.sequence, step.time) * features;
+      const Index input_at = batch_major(step.sequence, step.time) * x_width;
       const Index saved_at = time_major(step.sequence, step.time) * size;
       float* const spare = d_inputs.row(row - rows.first);
       std::copy_n(spare, features, d_x_ + input_at);
+      for (Index gate = 0; is_summed && gate < kGates; ++gate) {
+        std::copy_n(d_sums_.from(row, gate * vectors).data, size, d_x_ + input_at + gate * size);
+      }
       const float *input = x + input_at, *hidden = starts_.back() + saved_at;
       if (heads_) {
         // A controller's input is x, and then what the heads read.
@@ -175,7 +178,7 @@ class Backward : public Layer {
     for (Index position = 0; position < length; ++position) {
       const Index time = packed.time_at(position);
       if (packed.is_valid(sequence, time) && round++ >= first_round_) continue;
-      std::fill_n(d_x_ + batch_major(sequence, time) * features, features, 0.f);
+      std::fill_n(d_x_ + batch_major(sequence, time) * x_width, x_width, 0.f);
     }
     for (const CarryGradient& carry : carries_) carry.finish(rank);
   }

@@ -68,9 +68,11 @@ class Forward : public Layer {
       const Matrix inputs = gathered_.from(member * kTaskRows);
       for (Index row = rows.first; row < rows.end; ++row) {
         const Step& step = packed.step(steps.first + row);
-        const float* source = x + batch_major(step.sequence, step.time) * features;
+        const float* source = x + batch_major(step.sequence, step.time) * x_width;
+        if (is_summed) copy_padded(projected_.row(row), source, size, kGates);
         copy_padded(inputs.row(row - rows.first), source, features);
       }
+      if (is_summed) return;
       multiply({rows.size(), features, kGates * vectors}, inputs, input_kernel_, {bias_.data},
                projected_.from(rows.first));
     });

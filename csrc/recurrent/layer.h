@@ -19,7 +19,8 @@ constexpr Index kTaskRows = 64;
 // Inputs start with the flags (*batch, T), x (*batch, T, F) and an array for each part of the
 // state, and end with the cell's four weights. With the option `memory`, the cell is the controller
 // of a Neural Turing Machine: the state's first part is then the bank, and the four weights of the
-// heads come before the cell's.
+// heads come before the cell's. With the option `summed`, x holds the input's share of each gate,
+// and the input kernel has no rows.
 struct Layer {
   explicit Layer(const Call& call)
       : weights(&call.inputs[call.inputs.size() - 4]),
@@ -28,7 +29,9 @@ struct Layer {
         batch(
             Tensor{nullptr, {call.inputs[0].shape.begin(), call.inputs[0].shape.end() - 1}}.size()),
         length(call.inputs[0].shape.back()),
-        features(call.inputs[1].shape.back()),
+        is_summed(call.options.flag("summed")),
+        x_width(call.inputs[1].shape.back()),
+        features(is_summed ? 0 : x_width),
         size(call.inputs[memory ? 3 : 2].shape.back()),
         fed_back(weights[1].shape[0]),
         feature_vectors(ceil_div(features, kLanes)),
@@ -59,7 +62,9 @@ struct Layer {
   const Tensor* weights;
   MemoryShape memory;
   const float* x;
-  Index batch, length, features, size;
+  Index batch, length;
+  bool is_summed;
+  Index x_width, features, size;
   Index fed_back;  // The hidden kernel's rows: `size`, or none in a dense controller.
   // In scratch memory, x and each gate are padded to whole vectors.
   Index feature_vectors, vectors;
@@ -85,7 +90,9 @@ void run_for_cell(const Call& call) {
   run(Kernel<Gru<true>>(call));
 }
 
-inline OptionNames layer_options() { return {"cell", "reverse", "holds", "all_parts", "memory"}; }
+inline OptionNames layer_options() {
+  return {"cell", "reverse", "holds", "all_parts", "memory", "summed"};
+}
 
 // Takes the next `kCount` arrays of a call.
 template <int kCount>

@@ -34,7 +34,9 @@ class Cell:
         return hidden, (hidden,)
 
     def project(self, params: Any, x: Array) -> Array:
-        """The input's share of every gate."""
+        """The input's share of every gate. Without an input kernel, `x` is that already."""
+        if params.input_kernel is None:
+            return x
         return cells.affine(x, params.input_kernel, params.bias, self.precision)
 
 

@@ -151,6 +151,7 @@ def _options(cell: Cell, params: Any, schedule: Schedule, memory: Memory | None)
         # The states at every step are held outputs.
         "holds": schedule.hold_outputs or schedule.return_states,
         "all_parts": schedule.return_states,
+        "summed": params.input_kernel is None,
         **({"memory": memory.sizes} if memory else {}),
     }
 
@@ -167,7 +168,8 @@ def _flags(schedule: Schedule, x: Array) -> Array:
 def _weights(params: Any, memory: Memory | None) -> list[Array]:
     """The heads', the two kernels, the bias, and up to `3H` more: peepholes or the hidden bias."""
     input_kernel, hidden_kernel, bias, extra = (*params, None)[:4]
-    width = input_kernel.shape[1]
+    width = hidden_kernel.shape[1]
+    input_kernel = jnp.zeros((0, width), jnp.float32) if input_kernel is None else input_kernel
     extras = width // 4 * 3 if isinstance(params, LSTMParams) else width
     bias = jnp.zeros(width, jnp.float32) if bias is None else bias
     extra = jnp.zeros(extras, jnp.float32) if extra is None else extra
