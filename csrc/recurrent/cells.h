@@ -39,7 +39,8 @@ constexpr int kExtras = 3;
 using Extras = std::array<Vec, kExtras>;
 
 // A cell has `kGates` sums for each unit, and `kParts` parts of state. The forward pass saves
-// `kSavedGates` values of a step, beside the state that it started from.
+// `kSavedGates` values of a step, beside the state that it started from. A step is `begin` and then
+// `finish`, which holds its last tanh, so that the kernel can overlap their long chains.
 template <bool kRectifies>
 struct Rnn {
   static constexpr int kGates = 1, kParts = 1, kSavedGates = 1;
@@ -48,11 +49,13 @@ struct Rnn {
   using Sums = std::array<Vec, kGates>;
   using Gates = std::array<Vec, kSavedGates>;
 
-  static LAYERKIT_INLINE Gates advance(State& state, const Sums& input, const Sums& recurrent,
-                                       const Extras&) {
-    const Vec sum = input[0] + recurrent[0];
-    state[0] = kRectifies ? (sum < 0 ? Vec{} : sum) : tanh(sum);
-    return state;
+  static LAYERKIT_INLINE Gates begin(State&, const Sums& input, const Sums& recurrent,
+                                     const Extras&) {
+    return {input[0] + recurrent[0]};
+  }
+
+  static LAYERKIT_INLINE void finish(State& state, Gates& gates) {
+    state[0] = gates[0] = kRectifies ? (gates[0] < 0 ? Vec{} : gates[0]) : tanh(gates[0]);
   }
 
   // Takes `d_state` back over the step, except for its path through the hidden kernel.
@@ -71,16 +74,19 @@ struct Lstm {
   using Sums = std::array<Vec, kGates>;
   using Gates = std::array<Vec, kSavedGates>;
 
-  static LAYERKIT_INLINE Gates advance(State& state, const Sums& input, const Sums& recurrent,
-                                       const Extras& peepholes) {
+  static LAYERKIT_INLINE Gates begin(State& state, const Sums& input, const Sums& recurrent,
+                                     const Extras& peepholes) {
     Vec& cell = state[0];
     const Vec i = sigmoid(peep(input[0] + recurrent[0], peepholes[0], cell));
     const Vec f = sigmoid(peep(input[1] + recurrent[1], peepholes[1], cell));
     const Vec g = tanh(input[2] + recurrent[2]);
     cell = f * cell + i * g;
     const Vec o = sigmoid(peep(input[3] + recurrent[3], peepholes[2], cell));
-    state[1] = o * tanh(cell);
     return {i, f, g, o};
+  }
+
+  static LAYERKIT_INLINE void finish(State& state, Gates& gates) {
+    state[1] = gates[3] * tanh(state[0]);
   }
 
   // As the RNN's. `d_extras` gets this step's terms of the peepholes' gradient.
@@ -111,13 +117,16 @@ struct Gru {
   using Gates = std::array<Vec, kSavedGates>;
 
   // `recurrent` includes the hidden bias.
-  static LAYERKIT_INLINE Gates advance(State& state, const Sums& input, const Sums& recurrent,
-                                       const Extras&) {
+  static LAYERKIT_INLINE Gates begin(State& state, const Sums& input, const Sums& recurrent,
+                                     const Extras&) {
     const Vec r = sigmoid(input[0] + recurrent[0]), z = sigmoid(input[1] + recurrent[1]);
-    const Vec n = tanh(input[2] + (kResetFirst ? recurrent[2] : r * recurrent[2]));
-    const Vec fourth = kResetFirst ? r * state[0] : recurrent[2];
+    const Vec sum = input[2] + (kResetFirst ? recurrent[2] : r * recurrent[2]);
+    return {r, z, sum, kResetFirst ? r * state[0] : recurrent[2]};
+  }
+
+  static LAYERKIT_INLINE void finish(State& state, Gates& gates) {
+    const Vec z = gates[1], n = gates[2] = tanh(gates[2]);
     state[0] = (1.f - z) * n + z * state[0];
-    return {r, z, n, fourth};
   }
 
   // As the RNN's. `d_extras` is the gradient at the hidden kernel's product. If the reset comes

@@ -113,14 +113,14 @@ class Forward : public Layer {
       const Index strip = gate * vectors + units.first;
       multiply({ranks.size(), fed_back, together * units.size()}, source.from(ranks.first),
                hidden_kernel_.from(0, strip), start.from(0, strip),
-               recurrent_.from(ranks.first, strip));
+               gates_.from(ranks.first, strip));
     }
   }
 
   void apply_reset(Matrix projected, Range ranks, Range units) {
     for (Index rank = ranks.first; rank < ranks.end; ++rank) {
       for (Index unit = units.first * kLanes; unit < units.end * kLanes; unit += kLanes) {
-        const Vec r = sigmoid(load(projected.row(rank) + unit) + load(recurrent_.row(rank) + unit));
+        const Vec r = sigmoid(load(projected.row(rank) + unit) + load(gates_.row(rank) + unit));
         store(reset_hidden_.row(rank) + unit, r * load(state_.row(rank) + unit));
       }
     }
@@ -132,21 +132,29 @@ class Forward : public Layer {
       const Step& step = packed.step(packed.start(round) + rank);
       const Index shown_at = batch_major(step.sequence, step.time) * size;
       const Index saved_at = time_major(step.sequence, step.time) * size;
+      const auto save = [&](int index, Index unit, Vec value) LAYERKIT_INLINE_LAMBDA {
+        if (!saves_) return;
+        prefetch(saved_[index] + saved_at + unit, packed.direction() * batch * size);
+        store(saved_[index] + saved_at + unit, value, size - unit);
+      };
+      // Two passes over the row: in one, the last tanh would wait for the gates before it.
+      float *const state_row = state_.row(rank), *const gates_row = gates_.row(rank);
       for (Index unit = units.first * kLanes; unit < units.end * kLanes; unit += kLanes) {
-        const auto save = [&](int index, Vec value) LAYERKIT_INLINE_LAMBDA {
-          if (!saves_) return;
-          prefetch(saved_[index] + saved_at + unit, packed.direction() * batch * size);
-          store(saved_[index] + saved_at + unit, value, size - unit);
-        };
-        auto state = load_each<kParts>(state_.row(rank) + unit, pitch);
-        unrolled<kParts>([&](auto part) LAYERKIT_INLINE_LAMBDA { save(part, state[part]); });
-        const auto gates =
-            Cell::advance(state, load_each<kGates>(projected.row(rank) + unit, pitch),
-                          load_each<kGates>(recurrent_.row(rank) + unit, pitch),
-                          load_each<kExtras>(extras_.data + unit, pitch));
-        unrolled<kSavedGates>([&](auto gate)
-                                  LAYERKIT_INLINE_LAMBDA { save(kParts + gate, gates[gate]); });
-        store_each(state_.row(rank) + unit, pitch, state);
+        auto state = load_each<kParts>(state_row + unit, pitch);
+        unrolled<kParts>([&](auto part) LAYERKIT_INLINE_LAMBDA { save(part, unit, state[part]); });
+        store_each(gates_row + unit, pitch,
+                   Cell::begin(state, load_each<kGates>(projected.row(rank) + unit, pitch),
+                               load_each<kGates>(gates_row + unit, pitch),
+                               load_each<kExtras>(extras_.data + unit, pitch)));
+        store_each(state_row + unit, pitch, state);
+      }
+      for (Index unit = units.first * kLanes; unit < units.end * kLanes; unit += kLanes) {
+        auto state = load_each<kParts>(state_row + unit, pitch);
+        auto gates = load_each<kSavedGates>(gates_row + unit, pitch);
+        Cell::finish(state, gates);
+        unrolled<kSavedGates>(
+            [&](auto gate) LAYERKIT_INLINE_LAMBDA { save(kParts + gate, unit, gates[gate]); });
+        store_each(state_row + unit, pitch, state);
         unrolled<kParts>([&](auto part) LAYERKIT_INLINE_LAMBDA {
           if (!shown_[part]) return;
           prefetch(shown_[part] + shown_at + unit, packed.direction() * size);
@@ -184,7 +192,9 @@ class Forward : public Layer {
   const OwnedMatrix gathered_{threads * kTaskRows, feature_vectors};
   const OwnedMatrix projected_{block_steps, kGates * vectors};
   // One row for each rank.
-  const OwnedMatrix state_{batch, kParts * vectors}, recurrent_{batch, kGates * vectors};
+  const OwnedMatrix state_{batch, kParts * vectors};
+  // It holds the hidden kernel's product, and then the gates.
+  const OwnedMatrix gates_{batch, kSavedGates * vectors};
   const OwnedMatrix reset_hidden_{Cell::kResetFirst ? batch : 0, vectors};
 };
 

@@ -131,23 +131,28 @@ void for_each_rows(Team& team, Index total, const Body& body) {
 // pays when the kernel is large and there are few sequences for each thread.
 template <typename Steps>
 void share_steps(Team& team, const Layer& layer, Index active, const Steps& steps) {
-  constexpr Index kGrain = 4, kMostRows = 64, kEnoughRows = 2 * kTileRows;
-  // Meeting after a phase takes about as long as reading this many weights.
-  constexpr Index kWeightsWorthAThread = 1 << 16;
-  const Index weights = layer.weights[1].size(), grains = ceil_div(active, kGrain);
-  const Index by_units = std::min({team.size(), weights / kWeightsWorthAThread, layer.vectors});
+  constexpr Index kMostRows = 64, kEnoughRows = 2 * kTileRows;
+  // Meeting after a phase takes about as long as reading this many weights. It must pay several
+  // times over where the threads could share the batch instead.
+  constexpr Index kWeightsPerMeeting = 1 << 14;
+  const Index worth_a_thread = (active < team.size() ? 1 : 4) * kWeightsPerMeeting;
+  const Index weights = layer.weights[1].size(), grains_of_four = ceil_div(active, 4);
+  const Index by_units = std::min({team.size(), weights / worth_a_thread, layer.vectors});
   const bool is_narrow = active < kEnoughRows * team.size();
-  if (by_units > 1 && is_narrow && by_units >= std::min(team.size(), grains)) {
+  if (by_units > 1 && is_narrow && by_units >= std::min(team.size(), grains_of_four)) {
     steps(Range{0, active}, [&](const auto& body) {
       team.for_each(by_units,
                     [&](Index task, Index) { body(part_of(layer.vectors, by_units, task)); });
     });
     return;
   }
+  // Tiles of four rows are the quicker, but an idle thread loses more.
+  const Index grain = std::clamp<Index>(active / team.size(), 1, 4);
+  const Index grains = ceil_div(active, grain);
   const Index groups = std::min(grains, round_up(ceil_div(active, kMostRows), team.size()));
   team.for_each(groups, [&](Index group, Index) {
     const Range part = part_of(grains, groups, group);
-    steps(Range{part.first * kGrain, std::min(part.end * kGrain, active)},
+    steps(Range{part.first * grain, std::min(part.end * grain, active)},
           [&](const auto& body) { body(Range{0, layer.vectors}); });
   });
 }
