@@ -99,7 +99,7 @@ def against_gradient(name, **layers):
     """A gradient is another quantity, so there is nothing to compare but the time."""
     model = cnn(**layers)
     ours, peer = (jitted(function, model, X).run for function in (relevance, gradient))
-    return Contender(ours, lambda _: []), {name: Contender(peer, lambda _: [])}
+    return Contender(ours), {name: Contender(peer, None)}
 
 
 NORMS = {

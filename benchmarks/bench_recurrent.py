@@ -11,6 +11,7 @@ from flax import nnx
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import layerkit
+from benchmarks.networks import peers as runtimes
 from benchmarks.timing import Contender, Row, jitted
 from layerkit.recurrent import GRUParams, LSTMParams, RNNParams, gru, lstm, rnn
 
@@ -18,6 +19,8 @@ from layerkit.recurrent import GRUParams, LSTMParams, RNNParams, gru, lstm, rnn
 SHAPES = [(32, 100, 64, 128), (64, 100, 256, 256), (16, 200, 512, 512), (1, 500, 32, 64)]
 ODD_SHAPE = (13, 77, 24, 108)
 RNN_SHAPES = [(1, 50, 32, 64), (1, 500, 32, 64), ODD_SHAPE, *SHAPES[:2]]
+INFERENCE_SHAPES = [(1, 100, 64, 128), (1, 100, 256, 256), (4, 200, 40, 64), (8, 100, 128, 256)]
+INFERENCE_SHAPES += [SHAPES[0], (32, 100, 256, 256)]
 # A shape, the memory's rows and columns, and the controller.
 MACHINES = [
     ((1, 50, 9, 100), (128, 20), "lstm"),
@@ -78,13 +81,17 @@ def within(lengths, steps):
     return np.arange(steps)[None, :, None] < lengths[:, None, None]
 
 
-def torch_peer(kind, params, x, cotangent, lengths, *, packed=False):
-    """PyTorch in its own layout, time first. Packing happens before the clock starts."""
-    steps, features = x.shape[1:]
-    layer = getattr(torch.nn, kind)(features, len(params.hidden_kernel))
+def torch_layer(kind, params):
+    layer = getattr(torch.nn, kind)(len(params.input_kernel), len(params.hidden_kernel))
     hidden_bias = params.hidden_bias if kind == "GRU" else np.zeros_like(params.bias)
     values = (torch.tensor(weight.T) for weight in (*params[:3], hidden_bias))
     layer.load_state_dict(dict(zip(layer.state_dict(), values, strict=True)))
+    return layer
+
+
+def torch_peer(kind, params, x, cotangent, lengths, *, packed=False):
+    """PyTorch in its own layout, time first. Packing happens before the clock starts."""
+    steps, layer = x.shape[1], torch_layer(kind, params)
     weights = list(layer.parameters())[: 4 if kind == "GRU" else 3]
     # Padding at the end affects nothing before it, so a user may also run it and mask the loss.
     valid = 1 if lengths is None else within(lengths, steps)
@@ -126,8 +133,40 @@ def build(kind, shape, ragged):
     return timed(ours, problem), peers
 
 
+def build_mapped(kind, shape):
+    problem = *random_problem(kind, *shape), None
+
+    def mapped(params, x, lengths):
+        return jax.vmap(ours, (None, 0, None))(params, x, lengths)
+
+    return timed(mapped, problem), {"a batch axis": timed(ours, problem)}
+
+
+class Outputs(torch.nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        return self.layer(x)[0]
+
+
+def build_inference(kind, shape):
+    """The peers get their own layout, time first."""
+    params, x, _ = random_problem(kind, *shape)
+    model, x_by_time = Outputs(torch_layer(kind, params)), np.ascontiguousarray(x.swapaxes(0, 1))
+    return jitted(ours, params, x, None), {
+        name: Contender(peer.run, lambda y: np.asarray(y).swapaxes(0, 1))
+        for name, peer in runtimes.contenders(model, x_by_time, None).items()
+    }
+
+
+def listed(shape):
+    return ", ".join(map(str, shape))
+
+
 def row(kind, shape, *, ragged=False, groups=()):
-    name = f"{kind}{', ragged' if ragged else ''}: {', '.join(map(str, shape))}"
+    name = f"{kind}{', ragged' if ragged else ''}: {listed(shape)}"
     return Row(name, functools.partial(build, kind, shape, ragged), groups)
 
 
@@ -148,7 +187,7 @@ def build_machine(shape, memory_shape, controller):
 
 
 def machine_row(shape, memory_shape, controller):
-    name = f"NTM, {controller}, {'x'.join(map(str, memory_shape))}: {', '.join(map(str, shape))}"
+    name = f"NTM, {controller}, {'x'.join(map(str, memory_shape))}: {listed(shape)}"
     return Row(name, functools.partial(build_machine, shape, memory_shape, controller), ("NTM",))
 
 
@@ -162,4 +201,17 @@ ROWS = [
     )
 ]
 ROWS += [row("RNN", shape, groups=("RNN",)) for shape in RNN_SHAPES]
+ROWS += [
+    Row(f"vmap, {kind}: {listed(SHAPES[0])}", functools.partial(build_mapped, kind, SHAPES[0]))
+    for kind in ("LSTM", "GRU", "RNN")
+]
+ROWS += [
+    Row(
+        f"inference, {kind}: {listed(shape)}",
+        functools.partial(build_inference, kind, shape),
+        ("LSTM and GRU in inference",),
+    )
+    for kind in ("LSTM", "GRU")
+    for shape in INFERENCE_SHAPES
+]
 ROWS += [machine_row(*machine) for machine in MACHINES]

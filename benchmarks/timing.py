@@ -18,10 +18,13 @@ HOPELESS = 3.0
 
 @dataclasses.dataclass(frozen=True)
 class Contender:
-    """`run` is what is timed. `results` turns its value into arrays in layerkit's layout."""
+    """`run` is what is timed. `results` turns its value into arrays in layerkit's layout.
+
+    It is None for a peer that does the same work on other numbers, and so is not compared.
+    """
 
     run: Callable[[], Any]
-    results: Callable[[Any], Any] = lambda value: value
+    results: Callable[[Any], Any] | None = lambda value: value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +61,8 @@ def measure(row: Row, *, without: tuple[str, ...] = ()) -> Timing:
     peers = {name: peer for name, peer in peers.items() if not name.startswith(without)}
     expected = jax.tree.leaves(ours.results(ours.run()))
     for name, peer in peers.items():
+        if peer.results is None:
+            continue
         for mine, theirs in zip(expected, jax.tree.leaves(peer.results(peer.run())), strict=True):
             limit = row.tolerance * np.abs(mine).max()
             np.testing.assert_allclose(theirs, mine, 0, limit, err_msg=f"{row.name}: {name}")

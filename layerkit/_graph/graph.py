@@ -62,12 +62,14 @@ class Layer(NamedTuple):
       run: maps views of the node's inputs to its outputs, or raises `MismatchError`. It is None
         for a near miss, which runs as written, for that `reason`.
       is_listed: the report has a row for it. It has none for a part of another layer.
+      holds_others: `run` takes arrays, and what it computes may hold more layers.
     """
 
     kind: str
     run: Callable[..., Sequence[Any]] | None
     reason: str = ""
     is_listed: bool = True
+    holds_others: bool = False
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -80,7 +82,6 @@ class Node:
       name: the primitive's name, or the definition of one of layerkit's ops.
       equations: the jaxpr's equation, then those of the calls around it, from the inside out.
       bodies: the graphs of the jaxprs that it runs, such as a `cond`'s branches.
-      part_of: for the scan in one of layerkit's ops, the call of that op.
     """
 
     name: Any
@@ -90,7 +91,6 @@ class Node:
     equations: tuple[Any, ...]
     outputs: list[Value] = dataclasses.field(default_factory=list)
     bodies: list["Graph"] = dataclasses.field(default_factory=list)
-    part_of: "Node | None" = None
     layer: Layer | None = None
 
     @property
@@ -118,17 +118,19 @@ class Node:
         run: Callable[..., Sequence[Any]],
         inputs: Sequence[Value] = (),
         outputs: Sequence[Value] = (),
-        *,
-        is_listed: bool = True,
+        **options: Any,
     ) -> "Node":
         """A layer with this equation's place in the source, and by default its values."""
         inputs, outputs = list(inputs or self.inputs), list(outputs or self.outputs)
-        layer = Layer(kind, run, is_listed=is_listed)
+        layer = Layer(kind, run, **options)
+        # What is made of Python numbers alone promotes differently from a kernel's result.
+        if not layer.holds_others and any(value.aval.weak_type for value in outputs):
+            return self.left(kind, "it is made of Python numbers", is_listed=layer.is_listed)
         return dataclasses.replace(self, inputs=inputs, outputs=outputs, bodies=[], layer=layer)
 
-    def left(self, kind: str, reason: str) -> "Node":
+    def left(self, kind: str, reason: str, *, is_listed: bool = True) -> "Node":
         """This equation, as a near miss of a layer."""
-        return dataclasses.replace(self, layer=Layer(kind, None, reason))
+        return dataclasses.replace(self, layer=Layer(kind, None, reason, is_listed))
 
     @contextlib.contextmanager
     def context(self) -> Iterator[None]:
@@ -192,9 +194,7 @@ class Graph:
 
     def with_layers(self, layers: Iterable[Node]) -> "Graph":
         """The same function, with each layer in the place of the equations that only it needs."""
-        # What is made of Python numbers alone promotes differently from a kernel's result.
-        typed = (each for each in layers if not any(v.aval.weak_type for v in each.outputs))
-        makers = {value: layer for layer in typed for value in layer.outputs}
+        makers = {value: layer for layer in layers for value in layer.outputs}
         nodes = []
         for node in self.nodes:
             node = next((makers[value] for value in node.outputs if value in makers), node)
@@ -223,7 +223,7 @@ class Graph:
         live, kept = set(self.outputs), []
         for node in reversed(self.nodes):
             if not live.isdisjoint(node.outputs) or (keep_effects and node.equations[0].effects):
-                live.update(node.inputs, node.part_of.inputs if node.part_of else ())
+                live.update(node.inputs)
                 kept.append(node)
         self.nodes = kept[::-1]
 

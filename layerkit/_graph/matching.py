@@ -1,6 +1,6 @@
 """The words in which patterns are written: searches, steps through views, and small formulas."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from layerkit._graph import numbers, operations
@@ -10,6 +10,7 @@ from layerkit._graph.operations import COPIES, VIEWS
 T = TypeVar("T")
 # From each value that is read just once, to the equation that reads it.
 Consumers = Mapping[Value, Node]
+Readers = Mapping[Value, Sequence[Node]]
 
 _EXPONENTS = {"square": 2, "sqrt": 0.5, "rsqrt": -0.5, "cbrt": 1 / 3}
 POWERS = frozenset({*_EXPONENTS, "pow", "integer_pow"})
@@ -31,6 +32,13 @@ def search(start: T, neighbours: Callable[[T], Iterable[T]]) -> list[T]:
 def history(value: Value, through: Callable[[Node], Any]) -> list[Value]:
     """A value, and those that it is made from by equations that pass the test."""
     return search(value, lambda v: v.producer.inputs if v.producer and through(v.producer) else ())
+
+
+def followers(first: Node, readers: Readers, through: Collection[Any]) -> list[Node]:
+    """An equation, and those that read its results, also after the named operations."""
+    return search(
+        first, lambda n: [r for v in n.outputs if n.name in through for r in readers.get(v, ())]
+    )
 
 
 def following(

@@ -93,11 +93,7 @@ class Walker:
         elif name == "jit" and self.keeps == "meaning" and self.keeps_whole(equation):
             pass
         elif name in _CALLS and (self.keeps == "values" or _is_plain_jit(equation)):
-            first = len(nodes)
-            outputs = self._inline(params[_CALLS[name]], inputs, equations, nodes)
-            for inner in nodes[first:] if name == "layerkit_op" else ():
-                inner.part_of = node if inner.name == "scan" else None
-            return outputs
+            return self._inline(params[_CALLS[name]], inputs, equations, nodes)
         elif name in _HINTS and self.keeps == "values":
             return inputs
         elif name in ("fma", "fmuladd") and self.keeps == "values":

@@ -141,8 +141,8 @@ class _Custom:
             i for i, t in enumerate(tangents) if type(t) is not SymbolicZero and _is_inexact(t)
         ]
         seen = _join([tangents[i] for i in moving], tuple(self.layouts[i] for i in moving))
-        outputs, results = self._accelerated(
-            self.node.derivative(moving), _join(primals, self.layouts), seen
+        outputs, results = accelerated(
+            self.runner, self.node.derivative(moving), _join(primals, self.layouts), seen
         )
         outputs, each = self._as_body_does(outputs), iter(results)
         return outputs, [
@@ -155,7 +155,7 @@ class _Custom:
         values = [primal.value for primal in primals]
         self._learn_results(values)
         inputs = _join(values, self.layouts)
-        outputs, pullback = self._accelerated(self.node.derivative(moving), inputs, [])
+        outputs, pullback = accelerated(self.runner, self.node.derivative(moving), inputs, [])
         residuals, tree = jax.tree.flatten(pullback, _is_view)
         arrays, layouts = _split(residuals)
         backward = functools.partial(self._backward, moving, tree, layouts)
@@ -170,7 +170,7 @@ class _Custom:
             if value.has_type(jnp.inexact)
         ]
         pullback = jax.tree.unflatten(tree, _join(residuals, layouts))
-        gradients = self._accelerated(lambda pullback, seen: pullback(seen), pullback, seen)
+        gradients = accelerated(self.runner, lambda pullback, seen: pullback(seen), pullback, seen)
         stored = {
             index: _stored(gradient, self.layouts[index], self.shapes[index])
             for index, gradient in zip(moving, gradients, strict=True)
@@ -185,13 +185,13 @@ class _Custom:
     def _as_body_does(self, held: Sequence[Any]) -> list[Array]:
         return [_stored(each, *how) for each, how in zip(held, self.results, strict=True)]
 
-    def _accelerated(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Calls a function of arrays on pytrees that hold views too."""
-        held, tree = jax.tree.flatten(args, _is_view)
-        types = jax.tree.unflatten(tree, map(_type_as_seen, held))
-        jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*types)
-        outputs = self.runner.run(WALKER.graph(jaxpr), held)
-        return jax.tree.unflatten(jax.tree.structure(results), outputs)
+
+def accelerated(runner: Runner, function: Callable[..., Any], *args: Any) -> Any:
+    """Calls a function of arrays on pytrees that hold views too."""
+    held, tree = jax.tree.flatten(args, _is_view)
+    types = jax.tree.unflatten(tree, map(_type_as_seen, held))
+    jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*types)
+    return jax.tree.unflatten(jax.tree.structure(results), runner.run(WALKER.graph(jaxpr), held))
 
 
 def _is_view(held: Any) -> bool:

@@ -21,7 +21,7 @@ _NAMES = "__name__", "__qualname__"
 def accelerate(function: Function) -> Function:
     """Runs a model, a loss or a training step on layerkit's kernels, unedited.
 
-    On a CPU, its convolutions, pools, norms and resizes are replaced, in its gradients too. It
+    On a CPU, its convolutions, pools, norms, resizes and recurrent cells are replaced. It
     means what it meant, to rounding. Other platforms run it as it is.
 
     Args:

@@ -1,6 +1,7 @@
 """Says what `accelerate` replaces in a function, what it leaves, and why."""
 
 import contextlib
+import math
 import os
 import sys
 from collections.abc import Callable
@@ -11,7 +12,7 @@ import jax
 from layerkit._core.tables import table
 from layerkit._graph import sources
 from layerkit._graph.equations import CautiousWalker
-from layerkit._graph.graph import Node
+from layerkit._graph.graph import Node, scan_parts
 from layerkit._graph.views import as_array
 from layerkit.acceleration import staging, state, torch_modules
 from layerkit.acceleration.rewriting import Rewriter
@@ -26,12 +27,12 @@ class Row(NamedTuple):
 
 
 class Report(tuple[Row, ...]):
-    """A row for each layer, in the order in which they run, and then one for each fusion."""
+    """A row for each costly part, in the order in which they run, and one for each fusion."""
 
     def __str__(self) -> str:
         rows = [(*row[:3], "replaced" if row.replaced else f"left: {row.reason}") for row in self]
         count = sum(row.replaced for row in self)
-        total = f"{count} replaced, {len(self) - count} left. All else runs as it did."
+        total = f"{count} replaced, {len(self) - count} left."
         return "\n".join([table([("layer", "input", "place", "outcome"), *rows], "<<<<"), total])
 
     __repr__ = __str__
@@ -67,11 +68,20 @@ def report(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report
 
     def note(node: Node, reason: str) -> None:
         if node.layer and node.layer.is_listed:
-            rows[node] = Row(node.layer.kind, str(node.inputs[0]), _place(node), not reason, reason)
+            rows[node] = Row(node.layer.kind, _input(node), _place(node), not reason, reason)
 
     rewriter = Rewriter(note)
     jax.make_jaxpr(lambda *a: list(map(as_array, rewriter.run(graph, a))))(*call.arrays)
     return Report(rows.values())
+
+
+def _input(node: Node) -> str:
+    """Its first operand, or for a loop the largest that it steps through."""
+    operands = node.inputs[:1]
+    if node.primitive.name == "scan":
+        _, carries, sequences = scan_parts(node, node.inputs[: len(node.equations[0].invars)])
+        operands = sequences or carries
+    return str(max(operands, key=lambda value: math.prod(value.shape), default=""))
 
 
 def _place(node: Node) -> str:

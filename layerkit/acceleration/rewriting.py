@@ -21,12 +21,13 @@ from layerkit.acceleration.fusion import fusing, parts
 class Rewriter:
     """`note(node, reason)` learns of each layer that runs, with the reason if it ran as written."""
 
-    note: Callable[[Node, str], None] = lambda node, reason: None
+    note: Callable[[Node, str], None] | None = None
     _found: dict[Graph, list[Node]] = dataclasses.field(default_factory=dict)
 
     def changes(self, graph: Graph) -> bool:
-        """Whether it, a body in it or a custom derivative in it may hold a layer."""
-        return bool(self._layers(graph)) or any(
+        """Whether it, a body in it or a custom derivative in it may hold a layer to run or note."""
+        found = (node.layer for node in self._layers(graph) if node.layer)
+        return any(layer.run or self.note for layer in found) or any(
             node.primitive.name == "layerkit_op"
             or calls.hides_code(node)
             or any(map(self.changes, node.bodies))
@@ -58,21 +59,27 @@ class Rewriter:
     ) -> list[Any]:
         """`bind(node, operands)` runs an equation. If it `opens` bodies, they are rewritten."""
 
+        note = self.note or (lambda node, reason: None)
+
         def compute(node: Node, values: Evaluation) -> Sequence[Any]:
-            held = [values[value] for value in node.inputs]
-            if node.layer and node.layer.run:
+            held, layer = [values[value] for value in node.inputs], node.layer
+            if layer and layer.run and layer.holds_others:
+                note(node, "")
+                with node.context():
+                    return calls.accelerated(self, layer.run, *held)
+            if layer and layer.run:
                 # A layer that ran as written leaves None for what only it would have computed.
                 if all(each is not None for each in held):
                     try:
                         with node.context():
-                            results = node.layer.run(*map(View.of, held))
-                        self.note(node, "")
+                            results = layer.run(*map(View.of, held))
+                        note(node, "")
                         return results
                     except MismatchError as reason:
-                        self.note(node, str(reason))
+                        note(node, str(reason))
                 return [values[value] for value in node.outputs]
-            if node.layer:
-                self.note(node, node.layer.reason)
+            if layer:
+                note(node, layer.reason)
             with node.context():
                 return calls.run(self, node, held) if node.bodies and opens else bind(node, held)
 
@@ -82,7 +89,7 @@ class Rewriter:
 def _on_mesh(node: Node) -> Node:
     """The same layer, with the explicit axes of a mesh left to XLA's partitioner inside it."""
     assert node.layer
-    if (run := node.layer.run) is None:
+    if (run := node.layer.run) is None or node.layer.holds_others:
         return node
     mesh = sharding.explicit_mesh(value.aval for value in (*node.outputs, *node.inputs))
 

@@ -16,7 +16,7 @@ from layerkit.recurrent.xla import Saved
 
 _VALID, _RESTART, _FROZEN = 1, 2, 4
 # The activations of an RNN that have a kernel, and the names of those kernels' cells.
-RNN_CELLS = {jnp.tanh: "rnn_tanh", jax.nn.relu: "rnn_relu"}
+RNN_CELLS: dict[Any, str] = {jnp.tanh: "rnn_tanh", jax.nn.relu: "rnn_relu"}
 
 
 class Memory(NamedTuple):
@@ -76,12 +76,14 @@ def forward(
     )
     shown = [array.reshape(*batch, *array.shape[1:]) for array in results[:returned]]
     outputs = shown[-1]
-    states = structure.unflatten(shown[count:]) if schedule.return_states else None
+    states = jax.tree.unflatten(structure, shown[count:]) if schedule.return_states else None
     if schedule.return_states and not schedule.hold_outputs:
         outputs = schedule.without_padding(outputs)
     kept = [array.reshape(steps, *batch, array.shape[-1]) for array in results[returned:]]
-    saved = Saved(structure.unflatten(kept[:count]), tuple(kept[count:])) if save else None
-    return (outputs, structure.unflatten(shown[:count]), states), saved
+    saved = (
+        Saved(jax.tree.unflatten(structure, kept[:count]), tuple(kept[count:])) if save else None
+    )
+    return (outputs, jax.tree.unflatten(structure, shown[:count]), states), saved
 
 
 def backward(
@@ -129,8 +131,10 @@ def backward(
     count = len(parts)
     pairs = zip(params, gradients[-4:], strict=False)
     d_params = type(params)(*(None if weight is None else gradient for weight, gradient in pairs))
-    d_starts = map(structure.unflatten, (gradients[:count], gradients[count : 2 * count]))
-    return (d_params, gradients[2 * count : -4]) if memory else d_params, d_x, *d_starts
+    d_first, d_initial = (
+        jax.tree.unflatten(structure, gradients[start : start + count]) for start in (0, count)
+    )
+    return (d_params, gradients[2 * count : -4]) if memory else d_params, d_x, d_first, d_initial
 
 
 def _merge(array: Array, axis: int, batch: Sequence[int]) -> Array:
@@ -167,7 +171,8 @@ def _flags(schedule: Schedule, x: Array) -> Array:
 
 def _weights(params: Any, memory: Memory | None) -> list[Array]:
     """The heads', the two kernels, the bias, and up to `3H` more: peepholes or the hidden bias."""
-    input_kernel, hidden_kernel, bias, extra = (*params, None)[:4]
+    input_kernel, hidden_kernel, bias = params[:3]
+    extra = params[3] if len(params) > 3 else None
     width = hidden_kernel.shape[1]
     input_kernel = jnp.zeros((0, width), jnp.float32) if input_kernel is None else input_kernel
     extras = width // 4 * 3 if isinstance(params, LSTMParams) else width

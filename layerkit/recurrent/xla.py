@@ -143,7 +143,8 @@ def backward(
     )
 
     def step_back(_: None, kept: Saved, d_end: Any) -> tuple[None, Any, Array]:
-        return None, *cell_back(cell, params, kept, d_end)
+        d_start, d_sums = cell_back(cell, params, kept, d_end)
+        return None, d_start, d_sums
 
     _, d_sums, d_state, d_initial = scan_back(
         step_back, add_to_hidden, None, saved, schedule, cotangents

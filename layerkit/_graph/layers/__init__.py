@@ -5,12 +5,29 @@ and the near misses with their reasons. What else it offers is a looser match, f
 """
 
 from layerkit._graph.graph import Graph, Node
-from layerkit._graph.layers import affine, linear, norm, pool, resize
+from layerkit._graph.layers import (
+    affine,
+    attention,
+    linear,
+    norm,
+    pool,
+    recurrence,
+    resize,
+    unmatched,
+)
 
 
 def find(graph: Graph) -> list[Node]:
     """The layers of a graph, without those in its bodies. For one output, the last one wins."""
-    found = [layer for kind in (linear, pool, resize) for layer in kind.find(graph)]
+    found = [layer for kind in (linear, pool, recurrence, resize) for layer in kind.find(graph)]
     statistics = list(norm.find(graph))
-    ends = {layer.output for layer in found} | {layer.inputs[0] for layer in statistics}
-    return [*affine.find(graph, ends), *statistics, *found]
+    ends = {value for layer in found for value in layer.outputs} | {
+        layer.inputs[0] for layer in statistics
+    }
+    return [
+        *unmatched.find(graph),
+        *attention.find(graph),
+        *affine.find(graph, ends),
+        *statistics,
+        *found,
+    ]

@@ -25,6 +25,7 @@ _VALUES = {
     * (1 + np.tanh(np.sqrt(2 / np.pi) * (_POINTS + 0.044715 * _POINTS**3)))
     / 2,
     "silu": _POINTS * _LOGISTIC,
+    "sigmoid": _LOGISTIC,
     "hard_sigmoid": np.clip(_POINTS + 3, 0, 6) / 6,
     "log_sigmoid": -np.logaddexp(0, -_POINTS),
 }

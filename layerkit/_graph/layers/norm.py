@@ -9,7 +9,7 @@ all norms of one shape.
 import collections
 import functools
 import math
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -19,14 +19,12 @@ from layerkit._core.dispatch import Backend
 from layerkit._graph import matching, numbers, operations
 from layerkit._graph.axes import varying_axes
 from layerkit._graph.graph import SEARCH_LIMIT, Graph, Node, Value
-from layerkit._graph.matching import Consumers, MismatchError
+from layerkit._graph.matching import Consumers, MismatchError, Readers
 from layerkit._graph.operations import ELEMENTWISE, MOVES, SUMS_OVER_DEVICES, VIEWS
 from layerkit._graph.rows import backend, choose_rows, keep_shape, without
 from layerkit._graph.views import View
 from layerkit.norm import gradient
 from layerkit.norm.definition import NormSpec
-
-Readers = Mapping[Value, Sequence[Node]]
 
 _ON_STATISTICS = {*ELEMENTWISE, *MOVES, *SUMS_OVER_DEVICES, "reduce_sum"}
 
@@ -38,6 +36,7 @@ def find(graph: Graph) -> Iterator[Node]:
     a mean, such as a count, may have to be exact. It stays as it is, even beside a norm's.
     """
     sums, readers, outputs = collections.defaultdict(list), graph.readers(), set(graph.outputs)
+    followers = functools.partial(matching.followers, readers=readers, through=_ON_STATISTICS)
     is_mean = functools.partial(_is_only_averaged, readers=readers, outputs=outputs)
     for node in graph.nodes:
         if node.name == "reduce_sum" and node.output.dtype == np.float32:
@@ -52,11 +51,11 @@ def find(graph: Graph) -> Iterator[Node]:
             if data.shape == x.shape and varying_axes(constant).isdisjoint(axes):
                 x, centre = data, [constant]
         means = list(filter(is_mean, sums.get((x, axes), ())))
-        later = (each for node in nodes for each in _followers(node, readers))
+        later = (each for node in nodes for each in followers(node))
         if not means or not any(each.name in ("sqrt", "rsqrt", "pow") for each in later):
             continue
         # Squares around a mean hold its rounding already.
-        is_rounded = any(c.producer in _followers(mean, readers) for c in centre for mean in means)
+        is_rounded = any(c.producer in followers(mean) for c in centre for mean in means)
         for node in nodes if is_rounded else filter(is_mean, nodes):
             if (x, axes) not in moments:
                 moments[x, axes] = [Value(node.output.aval), Value(node.output.aval)]
@@ -73,16 +72,6 @@ def _squared(value: Value) -> Value | None:
         return None
     is_square = len(set(node.inputs)) == 1 if node.name == "mul" else matching.is_square(node)
     return node.inputs[0] if is_square else None
-
-
-def _followers(total: Node, readers: Readers) -> list[Node]:
-    """The equations that go on to work with a statistic."""
-    return matching.search(
-        total,
-        lambda node: [
-            each for v in node.outputs if node.name in _ON_STATISTICS for each in readers.get(v, ())
-        ],
-    )
 
 
 def _is_only_averaged(total: Node, readers: Readers, outputs: Container[Value]) -> bool:

@@ -141,7 +141,8 @@ def _native_backward(
     args = controller, x, schedule, saved, (d_outputs, *map(_banked, d_states))
     memory = native.Memory(_sizes(params), weights)
     d_weights, d_x, *d_states = native.backward(library, cell, *args, memory=memory)
-    return to_params(d_weights)[0], d_x, *(_unbanked(params, each) for each in d_states)
+    d_first, d_initial = (_unbanked(params, each) for each in d_states)
+    return to_params(d_weights)[0], d_x, d_first, d_initial
 
 
 def turing_machine(spec: gradient.Spec, *args: Any) -> tuple[Array, Any, Any]:

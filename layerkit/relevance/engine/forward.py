@@ -1,5 +1,6 @@
 """Computes a graph, on layerkit's kernels where it can, and keeps every value for the way back."""
 
+import contextlib
 import functools
 from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
@@ -8,10 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from layerkit._core.dispatch import Backend, choose_backend
 from layerkit._core.sharding import partitioned
 from layerkit._graph.evaluation import Evaluation
 from layerkit._graph.graph import Graph, Node, Value, scan_parts
 from layerkit._graph.layers import linear, pool, recurrence
+from layerkit._graph.matching import MismatchError
 from layerkit._graph.operations import BILINEAR, COPIES, is_layout
 from layerkit.conv3d.pooling import gradient as pools
 from layerkit.conv3d.pooling.definition import max_pool
@@ -80,10 +83,7 @@ class Values(Evaluation):
 def _run(node: Node, values: Values) -> Sequence[Array]:
     arrays, settings = [values[value] for value in node.inputs], values.settings
     if node.name == "scan":
-        if recurrence.has_kernel(node):
-            results, values.carries[node] = recurrence.run(node, values, _FLOAT32)
-        else:
-            results, values.carries[node] = _scan(node, arrays, settings)
+        results, values.carries[node] = _scan(node, arrays, settings)
         return results
     if node.name == "cond" and "branches_platforms" not in node.params:
         branches = [lambda *x, body=body: Values(body, x, settings).outputs for body in node.bodies]
@@ -94,6 +94,13 @@ def _run(node: Node, values: Values) -> Sequence[Array]:
 def _scan(node: Node, arrays: list[Array], settings: Settings) -> tuple[list[Array], list[Array]]:
     (body,) = node.bodies
     constants, initial, sequences = scan_parts(node, arrays)
+    wanted = body.outputs[len(initial) :] + scan_parts(node, body.inputs)[1]
+    with contextlib.suppress(MismatchError):
+        loop = recurrence.match(node, wanted, is_exact=False)
+        last, stacked = loop.run(
+            arrays, lambda part, x: Values(part, x, settings).outputs, _backend(node), _FLOAT32
+        )
+        return last + stacked[: -len(initial)], stacked[-len(initial) :]
 
     def step(carries: list[Array], slices: list[Array]) -> Any:
         outputs = Values(body, constants + carries + slices, settings).outputs
@@ -134,11 +141,17 @@ def run_widened(node: Node, arrays: Sequence[Array], *, exact: bool = False) -> 
     return _compute(node, arrays, exact=exact)
 
 
+def _backend(node: Node) -> Backend:
+    """That of the op of layerkit's which the equation is part of, if it is part of one."""
+    for spec in (call.params["spec"] for call in node.equations if "spec" in call.params):
+        return spec[0] if isinstance(spec, tuple) else spec.backend
+    return choose_backend("explain", None, np.float32)
+
+
 def _convolve(node: Node, arrays: Sequence[Array], exact: bool) -> Array:
     """`exact` rules out Winograd's method. Other platforms than the CPU get float32 always."""
-    specs = [call.params["spec"] for call in node.equations if "spec" in call.params]
-    is_plain = any(spec.backend.implementation == "xla" for spec in specs)
     run = linear.Convolution(node).in_own_layout
+    is_plain = _backend(node).implementation == "xla"
     fast = functools.partial(run, implementation="xla" if is_plain else None)
     precise = functools.partial(fast, precision=_FLOAT32)
     return (

@@ -23,9 +23,6 @@ _NEUTRAL = {"add": 0, "mul": 0, "max": -jnp.inf, "min": jnp.inf}
 
 def from_bodies(graph: Graph, node: Node, wanted: set[Value], logits: Logits, find: Find) -> Logits:
     """Makes a `scan` or a `cond` return the logits of its outputs too, where they have any."""
-    if node.part_of:
-        # A kernel runs this scan, and takes no other operands.
-        return {}
     # The places of the carries among the operands. Their results are the first outputs.
     places = scan_parts(node, range(len(node.inputs)))[1] if node.name == "scan" else []
     results = [i for i in range(len(places), len(node.outputs)) if node.outputs[i] in wanted]

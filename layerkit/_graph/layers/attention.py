@@ -1,0 +1,34 @@
+"""Attention: a product of queries and keys, a softmax, and its product with the values."""
+
+from collections.abc import Iterator
+
+from layerkit._graph import matching
+from layerkit._graph.graph import Graph, Node, Value
+from layerkit._graph.operations import ELEMENTWISE, VIEWS
+
+_KIND, _REASON = "attention", "layerkit has no kernel for it"
+
+
+def find(graph: Graph) -> Iterator[Node]:
+    readers = graph.readers()
+    for node in graph.nodes:
+        if node.name != "dot_general":
+            continue
+        powers = (each for weights in node.inputs for each in _behind(weights, "exp", "exp2"))
+        for power in powers:
+            is_summed = any(each.name == "reduce_sum" for each in _readers(power, readers))
+            if is_summed and (scores := _behind(power.output, "dot_general")):
+                yield scores[0].left(_KIND, _REASON)
+                yield node.left(_KIND, _REASON, is_listed=False)
+                break
+
+
+def _behind(value: Value, *names: str) -> list[Node]:
+    """The equations of these names that it is an entrywise function of, the nearest first."""
+    near = matching.history(value, lambda node: node.name in ELEMENTWISE or node.name in VIEWS)
+    return list(filter(None, (each.made_by(*names) for each in near)))
+
+
+def _readers(power: Node, readers: matching.Readers) -> list[Node]:
+    """Those of the exponentials themselves, and of their masked copies."""
+    return matching.followers(power, readers, {power.name, *VIEWS, "select_n"})
