@@ -9,8 +9,8 @@ from flax import nnx
 from layerkit.interop.layouts import Source
 from layerkit.interop.modules import Frozen
 
-# For each key of the module, the entries of the state dict that claim it.
-Claims = dict[str, dict[str, Any]]
+# For each key of the module, the entries of the state dict that would fill it.
+EntriesByKey = dict[str, dict[str, Any]]
 
 
 def as_numpy(value: Any) -> np.ndarray:

@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 
 from layerkit.interop import remedies, reparametrized
-from layerkit.interop.entries import Claims, as_numpy, complaint
+from layerkit.interop.entries import EntriesByKey, as_numpy, complaint
 from layerkit.interop.layouts import Source, sources
 
 
@@ -66,7 +66,7 @@ def load_torch(
         names = key, prefix + key
         return any(fnmatch.fnmatchcase(name, pattern) for name in names for pattern in patterns)
 
-    claims: Claims = collections.defaultdict(dict)
+    entries: EntriesByKey = collections.defaultdict(dict)
     for key in state_dict:
         own = str(key).removeprefix(prefix)
         is_read = not is_ignored(own) and (own in known or not _is_step_count(own))
@@ -77,16 +77,16 @@ def load_torch(
                     f"load_torch: state_dict[{key!r}] is itself a mapping, as in a training "
                     f"checkpoint. {better or 'Pass the entry that holds the weights.'}"
                 )
-            claims[_renamed(own, rename)][key] = state_dict[key]
-    reparametrized.fold(claims, known, module)
+            entries[_renamed(own, rename)][key] = state_dict[key]
+    reparametrized.fold(entries, known, module)
 
     problems = [
-        f"unused: {_label(key, claims)}{remedies.for_unused(key)}"
-        for key in claims
+        f"unused: {_label(key, entries)}{remedies.for_unused(key)}"
+        for key in entries
         if key not in known
     ]
     values = [
-        _value(options, claims, lambda key: is_ignored(key) or _is_step_count(key), problems)
+        _value(options, entries, lambda key: is_ignored(key) or _is_step_count(key), problems)
         for options in by_variable.values()
     ]
     if problems:
@@ -147,18 +147,21 @@ def _renamed(key: str, rename: Callable[[str], str] | None) -> str:
     return new
 
 
-def _label(key: str, claims: Claims) -> str:
-    stored = ", ".join(map(str, claims[key]))
+def _label(key: str, entries: EntriesByKey) -> str:
+    stored = ", ".join(map(str, entries[key]))
     return key if stored == key else f"{key} (from {stored})"
 
 
 def _value(
-    options: list[Source], claims: Claims, is_ignored: Callable[[str], bool], problems: list[str]
+    options: list[Source],
+    entries: EntriesByKey,
+    is_ignored: Callable[[str], bool],
+    problems: list[str],
 ) -> np.ndarray | None:
     """One variable's new value. What stands in the way goes to `problems`."""
-    given = [source for source in options if all(key in claims for key in source.keys)]
+    given = [source for source in options if all(key in entries for key in source.keys)]
     if not given:
-        absent = [key for key in options[0].keys if key not in claims]
+        absent = [key for key in options[0].keys if key not in entries]
         excused = any(is_ignored(key) for source in options for key in source.keys)
         problems += [] if excused else [f"missing: {key}, {options[0].shape}" for key in absent]
         return None
@@ -166,17 +169,17 @@ def _value(
         problem
         for source in given
         for key in source.keys
-        for stored, value in claims[key].items()
+        for stored, value in entries[key].items()
         if (problem := complaint(stored, value, source))
     ]
     if unfit:
         problems += [problem for problem in unfit if problem not in problems]
         return None
     keys = [key for source in given for key in source.keys]
-    arrays = {key: [as_numpy(value) for value in claims[key].values()] for key in keys}
+    arrays = {key: [as_numpy(value) for value in entries[key].values()] for key in keys}
     values = [source.convert(*(arrays[key][0] for key in source.keys)) for source in given]
     if not all(map(_are_equal, [values, *arrays.values()])):
-        labels = " and ".join(_label(key, claims) for key in keys)
+        labels = " and ".join(_label(key, entries) for key in keys)
         problems.append(f"different values for one variable: {labels}")
     return values[0]
 

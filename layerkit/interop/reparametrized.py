@@ -7,7 +7,7 @@ import numpy as np
 from flax import nnx
 
 from layerkit.conv3d.modules import ConvTranspose3D
-from layerkit.interop.entries import Claims, as_numpy
+from layerkit.interop.entries import EntriesByKey, as_numpy
 from layerkit.interop.layouts import walk
 
 
@@ -52,8 +52,8 @@ _FORMS: dict[tuple[str, ...], Callable[..., np.ndarray | None]] = {
 }
 
 
-def fold(claims: Claims, known: Collection[str], module: nnx.Module) -> None:
-    """Replaces each such group of claims by one, unless the module holds the parts themselves."""
+def fold(entries: EntriesByKey, known: Collection[str], module: nnx.Module) -> None:
+    """Replaces each such group of entries by one, unless the module holds the parts themselves."""
     transposed = {
         prefix
         for prefix, node in walk(module)
@@ -61,14 +61,14 @@ def fold(claims: Claims, known: Collection[str], module: nnx.Module) -> None:
     }
     for form, compute in _FORMS.items():
         first = re.compile(r"(.*\.|)" + re.escape(form[0]).replace(r"\{\}", r"([^.]+)"))
-        for match in list(filter(None, map(first.fullmatch, claims))):
+        for match in list(filter(None, map(first.fullmatch, entries))):
             owner, name = match.groups()
             keys = [owner + part.format(name) for part in form]
-            if not all(key in claims and key not in known for key in keys):
+            if not all(key in entries and key not in known for key in keys):
                 continue
-            stored, values = zip(*(next(iter(claims[key].items())) for key in keys), strict=True)
+            stored, values = zip(*(next(iter(entries[key].items())) for key in keys), strict=True)
             weight = compute(*map(as_numpy, values), output_axis=int(owner in transposed))
             if weight is not None:
                 for key in keys:
-                    del claims[key]
-                claims[owner + name][" and ".join(stored)] = weight
+                    del entries[key]
+                entries[owner + name][" and ".join(stored)] = weight

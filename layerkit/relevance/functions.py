@@ -115,7 +115,7 @@ def explain(
         grouping.tag_model("explain", graph)
         plan = grouping.group_model(graph, composite)
         route = find_route(plan, start_at, stop_at, through)
-        exact = assignment.assign(plan, given)
+        exact = assignment.assign(plan, given, starts_inside=route.first is not None)
         passes = any(layer.kind == "norm" and layer.rule == "gradient" for layer in plan.layers())
         settings = forward.Settings(dtype, exact, composite.stabilizer, account == "arrays", passes)
 

@@ -167,10 +167,19 @@ class Gamma:
         self, linear: Linear, x: Array, kernel: Array, bias: Array | None, relevance: Array
     ) -> Array:
         layer = _layer(self, linear, x, kernel, bias, relevance, self.bias)
-        half = jnp.asarray(self.gamma, layer.x.dtype) / 2
+        gamma = jnp.asarray(self.gamma, layer.x.dtype)
         plain = shares.contributions(linear, [(layer.x, layer.kernel)])
-        sizes = shares.magnitudes(linear, layer.x, layer.kernel)
         z = layer.output(plain)
+        between_relus = (
+            isinstance(linear, LayerMap) and linear.is_rectified and linear.nonnegative_input
+        )
+        if between_relus and self.bias == "absorb":
+            # Only the first form is needed there, and `c + γc⁺` is one product.
+            favoured = gamma * positive(layer.kernel)
+            total = z + positive(linear(layer.x, favoured)) + gamma * positive(layer.bias)
+            raised = shares.contributions(linear, [(layer.x, layer.kernel + favoured)])
+            return raised.weigh(shares.stabilized_ratio(layer.relevance, total, self.stabilizer))
+        half, sizes = gamma / 2, shares.magnitudes(linear, layer.x, layer.kernel)
         # A fast convolution may round a sum of magnitudes to below zero.
         total = (1 + half) * jnp.abs(z) + half * (positive(sizes.total) + jnp.abs(layer.bias))
         ratio = shares.stabilized_ratio(layer.where(z != 0).relevance, total, self.stabilizer)

@@ -23,11 +23,13 @@ class LayerMap:
       function: the map itself.
       nonnegative_input: no entry of the layer's input is negative.
       output: `function(x, kernel) + bias`, if the forward pass left it in the right type.
+      is_rectified: only the units whose output is positive have any relevance.
     """
 
     function: Linear
     nonnegative_input: bool = False
     output: Array | None = None
+    is_rectified: bool = False
 
     def __call__(self, x: Array, kernel: Array) -> Array:
         return self.function(x, kernel)

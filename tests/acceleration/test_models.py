@@ -316,7 +316,7 @@ def test_the_report_prints_as_a_table():
         ["layer", "input", "place", "outcome"],
         ["max", "pool", "float32[2,6,6,2]", "stem", "replaced"],
         f"max pool int32[2,5,5,2] test_models.py:{line} left: its type is int32".split(),
-        ["1", "replaced,", "1", "left.", "All", "else", "runs", "as", "it", "did."],
+        ["1", "replaced,", "1", "left."],
     ]
 
 

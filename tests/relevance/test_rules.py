@@ -186,3 +186,32 @@ ONES = np.ones((2, 2))
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("rules", "options"),
+    [
+        ({}, {}),
+        ({"last": Flat()}, {}),
+        ({"last": Gamma(bias="spread")}, {}),
+        ({}, {"start_at": "activation_1", "output_relevance": jnp.ones_like}),
+    ],
+)
+@pytest.mark.parametrize("after", [lambda a: a, lambda a: jnp.maximum(a, a[:, ::-1]), jnp.cos])
+def test_gamma_between_relus_is_gamma(after, rules, options):
+    """Wrapped in a function, the rule cannot learn from the engine that it may spare a product."""
+    x, first, second, last, bias = normal((6, 4), (4, 5), (5, 5), (5, 2), (1, 5))
+
+    def model(x):
+        return after(jax.nn.relu(jax.nn.relu(x @ first) @ second + bias)) @ last + 1
+
+    def plain(linear, *args):
+        return Gamma()(linear.function, *args)
+
+    maps = (
+        lrp.explain(
+            model, x, rules=lrp.Composite(conv=rule, dense=rule, **rules), **options
+        ).relevance
+        for rule in (Gamma(), plain)
+    )
+    assert_close(*maps, 1e-4)

@@ -3,14 +3,16 @@
 import collections
 import fnmatch
 import functools
+from collections.abc import Mapping
 
 from layerkit._graph import sources
 from layerkit._graph.graph import Value
+from layerkit._graph.layers import activation
 from layerkit._graph.operations import is_layout
 from layerkit.relevance.composites import Composite, default_composite
 from layerkit.relevance.engine import roles, treatments
 from layerkit.relevance.engine.plan import Block, Layer, Plan
-from layerkit.relevance.rules import Rule, ZBox, tolerates_inexact_zeros
+from layerkit.relevance.rules import Rule, tolerates_inexact_zeros
 
 # The usual names of a module's main array, which add nothing to the module's own.
 _KERNEL_NAMES = ("kernel", "weight", "embedding")
@@ -50,7 +52,7 @@ def _matches(name: str, pattern: str) -> bool:
     return any(fnmatch.fnmatchcase(name, each) for each in (pattern, with_slashes(pattern)))
 
 
-def assign(plan: Plan, given: Composite | None) -> set[Value]:
+def assign(plan: Plan, given: Composite | None, *, starts_inside: bool = False) -> set[Value]:
     """Gives out the rules. Returns the values whose convolutions must not use Winograd's method.
 
     That leaves rounding noise in place of zeros, which some rules divide by, and breaks the ties
@@ -63,17 +65,34 @@ def assign(plan: Plan, given: Composite | None) -> set[Value]:
     last = [layer for layer in weighted if layer.outputs[0] not in inner]
     if given:
         _check_used(given, weighted, last)
-    exact = False
-    for layer in weighted:
+    rules = {layer: _choose(composite, layer, layer.outputs[0] not in inner) for layer in weighted}
+    rectified = set() if starts_inside else _rectified(plan, rules)
+    for layer, rule in rules.items():
         assert layer.folded
-        rule = _choose(composite, layer, layer.outputs[0] not in inner)
         layer.rule = getattr(rule, "__name__", type(rule).__name__)
-        # The bounds of `ZBox` are those of the layer's own input, after any normalisation.
-        folds_input = not isinstance(rule, ZBox)
-        layer.backward = functools.partial(treatments.weighted, layer.folded, rule, folds_input)
-        exact |= not tolerates_inexact_zeros(rule)
+        is_rectified = layer.outputs[0] in rectified
+        layer.backward = functools.partial(treatments.weighted, layer.folded, rule, is_rectified)
+    exact = not all(map(tolerates_inexact_zeros, rules.values()))
     maxima = {layer.node for layer in layers if layer.rule == "winner"}
     return plan.graph.feeders(maxima.__contains__, plan.graph.outputs if exact else ())
+
+
+def _rectified(plan: Plan, rules: Mapping[Layer, Rule]) -> set[Value]:
+    """The values that get relevance through ReLUs alone, and so only where they are positive."""
+    # The values whose zeros may get relevance, and those whose negative entries may.
+    at_zero, below_zero = set(plan.outputs), set(plan.outputs)
+    for step in reversed(plan.steps):
+        is_relu = spares_zeros = False
+        if isinstance(step, Layer) and step in rules:
+            spares_zeros = tolerates_inexact_zeros(rules[step])
+        elif isinstance(step, Layer) and step.node:
+            function, x = activation.rectifier(step.node) or (None, None)
+            is_relu = str(function) == "relu" and [x] == list(step.inputs)
+            hands_on = is_relu or step.rule in ("winner", "follow")
+            spares_zeros = step.rule == "share" or (hands_on and at_zero.isdisjoint(step.outputs))
+        at_zero.update(() if spares_zeros else step.inputs)
+        below_zero.update(() if is_relu and spares_zeros else step.inputs)
+    return plan.reached - below_zero
 
 
 def _choose(composite: Composite, layer: Layer, is_last: bool) -> Rule:

@@ -47,9 +47,11 @@ class _Output(NamedTuple):
 
 
 def weighted(
-    folded: FoldedLayer, rule: rules.Rule, folds_input: bool, values: Values, relevance: Arrays
+    folded: FoldedLayer, rule: rules.Rule, is_rectified: bool, values: Values, relevance: Arrays
 ) -> Arrays:
-    """Without `folds_input`, relevance passes through a scale and shift before the layer."""
+    """`is_rectified` promises that only the positive outputs have any relevance."""
+    # The bounds of `ZBox` are those of the layer's own input, after any normalisation.
+    folds_input = not isinstance(rule, rules.ZBox)
     exact = not rules.tolerates_inexact_zeros(rule)
     rule = _beside_deviations(rule, values.settings.through_deviation)
 
@@ -65,7 +67,7 @@ def weighted(
         if operand.shift is not None:
             kernel, response = folded.fold_input(linear, kernel, operand.scale, operand.shift)
             bias = response if bias is None else bias + response
-        layer = LayerMap(linear, source.facts.nonnegative, output.z)
+        layer = LayerMap(linear, source.facts.nonnegative, output.z, is_rectified)
         result = rule(layer, operand.x, kernel, bias, output.relevance)
         if getattr(result, "shape", None) != operand.x.shape:
             raise ValueError(
