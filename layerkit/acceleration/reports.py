@@ -12,7 +12,7 @@ import jax
 from layerkit._core.tables import table
 from layerkit._graph import sources
 from layerkit._graph.equations import CautiousWalker
-from layerkit._graph.graph import Node, scan_parts
+from layerkit._graph.graph import Node, Value, scan_parts
 from layerkit._graph.views import as_array
 from layerkit.acceleration import staging, state, torch_modules
 from layerkit.acceleration.rewriting import Rewriter
@@ -79,7 +79,8 @@ def _input(node: Node) -> str:
     """Its first operand, or for a loop the largest that it steps through."""
     operands = node.inputs[:1]
     if node.primitive.name == "scan":
-        _, carries, sequences = scan_parts(node, node.inputs[: len(node.equations[0].invars)])
+        own = [Value(variable.aval) for variable in node.equations[0].invars]
+        _, carries, sequences = scan_parts(node, own)
         operands = sequences or carries
     return str(max(operands, key=lambda value: math.prod(value.shape), default=""))
 

@@ -228,6 +228,8 @@ def _run_layer(
     dtype, working = checks.result_and_working_types(caller, params, x, state, initial_state)
     zeros = checks.zero_state(type(params), (*batch, size), working)
     state, initial_state = starting_states(caller, zeros, state, initial_state, batch)
+    # Unread, it would still make the results count as mapped under a `vmap` over it.
+    initial_state = state if schedule.restart is None else initial_state
     params, x = autodiff.vary_together(checks.cast((params, x), working))
     state, initial_state = laid_out_like((state, initial_state), x, len(batch))
     results = checks.cast(run(params, x, state, initial_state, schedule), dtype)

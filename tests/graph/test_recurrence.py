@@ -12,6 +12,7 @@ from jax import lax
 from jax.nn import sigmoid
 
 from layerkit import accelerate
+from layerkit._graph.layers.recurrence import running
 from layerkit.acceleration import report
 from layerkit.relevance import Epsilon, explain
 from tests.acceleration.compare import assert_same, count, lowered, replaced, with_gradients
@@ -114,6 +115,7 @@ def test_a_product_that_is_made_before_the_loop(product, is_kept):
     args = WEIGHTS, tuple(STATE), X
     assert_replaced(function, args, ["LSTM"])
     assert count("dot_general", lowered(accelerate(function), *args)) == is_kept
+    assert [row.layer for row in report(function, *args)] == ["dense"] * is_kept + ["LSTM"]
 
 
 def test_two_layers_in_one_loop():
@@ -169,6 +171,61 @@ def test_a_large_head_is_still_computed_step_by_step():
         return lax.scan(step, h, x)
 
     assert_replaced(function, (WEIGHTS, STATE[0], X), ["RNN"], loops=1)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_loop_that_holds_little_runs_in_chunks(reverse, monkeypatch):
+    def function(w, state, x):
+        def step(state, x):
+            state = cells.lstm(w, state, jnp.sin(x * X[0]))
+            return state, state[1].sum()
+
+        return lax.scan(step, state, x, reverse=reverse)
+
+    def memory(steps):
+        program = jax.jit(accelerate(function)).lower(
+            WEIGHTS, tuple(STATE), np.float32(range(steps))
+        )
+        return program.compile().memory_analysis().temp_size_in_bytes
+
+    monkeypatch.setattr(running, "_MOST_ENTRIES", 1000)
+    assert memory(10_000) < 10 * 4 * 10_000
+    assert_same(function, WEIGHTS, tuple(STATE), normal((53,)))
+
+
+ODDITIES = {
+    "no features": lambda w, h, x: jnp.tanh(h @ block(w["U"], 0) + x[:, :0] @ block(w["W"], 0)[:0]),
+    "a scaled concatenation": lambda w, h, x: jnp.tanh(
+        gate(w, 0, h, (jnp.concatenate([x, h], 1) * 0.5)[:, : x.shape[1]])
+    ),
+    "a divided sum": lambda w, h, x: jnp.tanh(gate(w, 0, h, x) / 3),
+}
+
+
+@pytest.mark.parametrize("name", ODDITIES)
+def test_oddities(name):
+    assert_same(looped(rnn_of(ODDITIES[name])), WEIGHTS, (STATE[0],), X)
+
+
+def test_an_input_that_is_its_own_weights():
+    def function(a, h):
+        return lax.scan(lambda h, sums: (jnp.tanh(sums + h @ a),) * 2, h, (a @ a)[:, None])
+
+    assert_replaced(function, [each / 4 for each in normal((16, 16), (1, 16))], ["RNN"])
+
+
+def test_a_weak_state_stays_weak():
+    def function(w, x):
+        return lax.scan(lambda h, x: (*cells.rnn(w, (h,), x), h), jnp.full((B, H), 0.0), x)
+
+    assert_same(function, WEIGHTS, X)
+
+
+def test_a_draw_without_a_key_is_not_taken_out_of_its_loop():
+    def step(h, x):
+        return *cells.rnn(WEIGHTS, (h,), x), lax.rng_uniform(0.0, 1.0, ())
+
+    assert replaced(lambda x: lax.scan(step, STATE[0], x), X) == []
 
 
 @pytest.mark.parametrize(
@@ -325,12 +382,16 @@ def test_nan_stays_in_its_sequence_and_its_later_steps():
     assert_close(accelerate(function)(*args), function(*args))
 
 
-def test_explain_runs_a_hand_written_cell_on_the_kernels():
+@pytest.mark.parametrize("prepare", [lambda x: x, lambda x: lax.reduce_precision(x, 8, 2)])
+def test_explain_runs_a_hand_written_cell_on_the_kernels(prepare):
+    def cell(w, state, x):
+        return cells.gru(w, state, prepare(x))
+
     def scanned(x):
-        return looped(cells.gru)(WEIGHTS, (x[:, :H, 0],), x.swapaxes(0, 1))[0][0]
+        return looped(cell)(WEIGHTS, (x[:, :H, 0],), x.swapaxes(0, 1))[0][0]
 
     def unrolled(x):
-        step = functools.partial(cells.gru, WEIGHTS)
+        step = functools.partial(cell, WEIGHTS)
         return functools.reduce(step, x.swapaxes(0, 1), (x[:, :H, 0],))[0]
 
     def relevance(model):

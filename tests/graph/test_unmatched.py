@@ -32,6 +32,8 @@ def by_hand(x, weigh):
         (lambda x: nn.dot_product_attention(x, x, x), ["attention"]),
         (lambda x: by_hand(x, lambda s: jax.nn.softmax(s, where=s > -1)), ["attention"]),
         (lambda x: by_hand(x, jnp.exp), ["batched product"] * 2),
+        (lambda x: ((s := jnp.exp(x @ W)) @ W, s.sum()), ["dense", "dense"]),
+        (jax.custom_batching.sequential_vmap(lambda x: x @ W), ["custom_vmap_call"]),
         (lambda x: by_hand(x, jax.nn.relu), ["batched product"] * 2),
         (lambda x: lax.map(lambda x: x @ W, x), ["scan", "dense"]),
         (

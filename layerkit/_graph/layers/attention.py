@@ -14,10 +14,8 @@ def find(graph: Graph) -> Iterator[Node]:
     for node in graph.nodes:
         if node.name != "dot_general":
             continue
-        powers = (each for weights in node.inputs for each in _behind(weights, "exp", "exp2"))
-        for power in powers:
-            is_summed = any(each.name == "reduce_sum" for each in _readers(power, readers))
-            if is_summed and (scores := _behind(power.output, "dot_general")):
+        for power in (each for weights in node.inputs for each in _behind(weights, "exp", "exp2")):
+            if _is_normalized(power, readers) and (scores := _behind(power.output, "dot_general")):
                 yield scores[0].left(_KIND, _REASON)
                 yield node.left(_KIND, _REASON, is_listed=False)
                 break
@@ -29,6 +27,11 @@ def _behind(value: Value, *names: str) -> list[Node]:
     return list(filter(None, (each.made_by(*names) for each in near)))
 
 
-def _readers(power: Node, readers: matching.Readers) -> list[Node]:
-    """Those of the exponentials themselves, and of their masked copies."""
-    return matching.followers(power, readers, {power.name, *VIEWS, "select_n"})
+def _is_normalized(power: Node, readers: matching.Readers) -> bool:
+    """Whether something is divided by the sum of these exponentials, which may be masked."""
+    later = matching.followers(power, readers, {power.name, *VIEWS, "select_n"})
+    sums = (node for node in later if node.name == "reduce_sum")
+    uses = (
+        matching.followers(node, readers, {*VIEWS, "reduce_sum", "add", "max"}) for node in sums
+    )
+    return any(node.name == "div" for each in uses for node in each)

@@ -1,11 +1,15 @@
 """The costly equations that are no layer of layerkit's, so that the report can list them too."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from jax.extend import core
 
 from layerkit._graph.graph import Graph, Node
 
 _NO_KERNEL = "layerkit has no kernel for it"
-_ALGEBRA = "cholesky eig eigh geqrf householder_product lu qr svd triangular_solve"
+_ALGEBRA = """cholesky cholesky_update custom_linear_solve eig eigh geqp3 geqrf hessenberg
+householder_product lu qr schur svd triangular_solve tridiagonal tridiagonal_solve"""
 _KINDS = {
     "conv_general_dilated": "convolution",
     "fft": "Fourier transform",
@@ -13,7 +17,7 @@ _KINDS = {
     "scan": "scan",
     "while": "while loop",
     **dict.fromkeys(("sort", "top_k", "approx_top_k"), "sort"),
-    **dict.fromkeys((*_ALGEBRA.split(), "custom_linear_solve"), "linear algebra"),
+    **dict.fromkeys(_ALGEBRA.split(), "linear algebra"),
     **dict.fromkeys(("pure_callback", "io_callback", "ffi_call", "pallas_call"), "outside code"),
     **dict.fromkeys(("reduce_window", "select_and_scatter", "select_and_gather_add"), "pool"),
     **dict.fromkeys(("reduce_window_max", "reduce_window_sum", "select_and_scatter_add"), "pool"),
@@ -30,3 +34,13 @@ def find(graph: Graph) -> Iterator[Node]:
         elif name in _KINDS:
             reason = "it has an option or a type that accelerate does not know"
             yield node.left(_KINDS[name], reason if is_hidden else _NO_KERNEL)
+        elif not node.bodies and name != "layerkit_op" and _holds_costly(node.params):
+            yield node.left(name, "accelerate does not look inside it")
+
+
+def _holds_costly(params: Mapping[str, Any]) -> bool:
+    return any(
+        each.primitive.name in (*_KINDS, "dot_general") or _holds_costly(each.params)
+        for jaxpr in core.jaxprs_in_params(params)
+        for each in jaxpr.eqns
+    )

@@ -14,6 +14,7 @@ from layerkit._core.sharding import partitioned
 from layerkit._graph.evaluation import Evaluation
 from layerkit._graph.graph import Graph, Node, Value, scan_parts
 from layerkit._graph.layers import linear, pool, recurrence
+from layerkit._graph.layers.recurrence import running
 from layerkit._graph.matching import MismatchError
 from layerkit._graph.operations import BILINEAR, COPIES, is_layout
 from layerkit.conv3d.pooling import gradient as pools
@@ -97,8 +98,13 @@ def _scan(node: Node, arrays: list[Array], settings: Settings) -> tuple[list[Arr
     wanted = body.outputs[len(initial) :] + scan_parts(node, body.inputs)[1]
     with contextlib.suppress(MismatchError):
         loop = recurrence.match(node, wanted, is_exact=False)
-        last, stacked = loop.run(
-            arrays, lambda part, x: Values(part, x, settings).outputs, _backend(node), _FLOAT32
+        known = dict(zip(node.inputs, arrays, strict=True))
+        last, stacked = running.run(
+            loop,
+            [known[value] for value in loop.inputs],
+            lambda part, x: Values(part, x, settings).outputs,
+            _backend(node),
+            _FLOAT32,
         )
         return last + stacked[: -len(initial)], stacked[-len(initial) :]
 

@@ -1,7 +1,7 @@
 """A `scan` whose body holds an LSTM, GRU or RNN cell, whoever wrote it.
 
 `entries` and `formulas` read the body, and `cells` tells the cell by what they find. `loops` cuts
-the scan around the cell, and `operands` hands that to layerkit's own layer.
+the scan around the cell. `running` runs the parts, and the cell on what `operands` gathers.
 """
 
 import functools
@@ -15,6 +15,7 @@ from layerkit._core import sharding
 from layerkit._core.dispatch import choose_backend
 from layerkit._graph.evaluation import Evaluation
 from layerkit._graph.graph import Graph, Node, Value, scan_parts
+from layerkit._graph.layers.recurrence import running
 from layerkit._graph.layers.recurrence.loops import Loop
 from layerkit._graph.matching import MismatchError
 
@@ -35,26 +36,33 @@ def find(graph: Graph) -> Iterator[Node]:
 
 def _run(loop: Loop, *arrays: jax.Array) -> list[jax.Array]:
     backend = choose_backend("accelerate", None, np.float32)
-    last, stacked = loop.run(arrays, lambda *call: Evaluation().evaluate(*call), backend)
+    last, stacked = running.run(loop, arrays, lambda *call: Evaluation().evaluate(*call), backend)
     return last + stacked
 
 
 def match(scan: Node, results: Sequence[Value], *, is_exact: bool) -> Loop:
     """The scan, cut around its first cell. `results` are the values of its body to be stacked."""
     (body,) = scan.bodies
-    if scan.equations[0].effects:
-        raise MismatchError("its steps have effects, such as printing")
+    # `rng_uniform` draws anew at each step, though JAX counts that as no effect.
+    if scan.equations[0].effects or any(
+        node.primitive.name == "rng_uniform" for node in body.walk()
+    ):
+        raise MismatchError("its steps have effects, such as printing or a sum over devices")
     if not all(isinstance(n, int) for v in (*scan.inputs, *scan.outputs) for n in v.shape):
         raise MismatchError("its shapes are symbolic")
     if sharding.explicit_mesh(value.aval for value in (*scan.inputs, *body.values())):
         raise MismatchError("it runs on a mesh with explicit axes")
-    failures = []
+    failures, products = [], [node for node in body.nodes if node.name == "dot_general"]
     for state, stateful in _states(scan) if scan.params["length"] else ():
+        if all(stateful.isdisjoint(node.inputs) for node in products):
+            continue
         try:
             return Loop(scan, state, stateful, results, is_exact=is_exact)
         except MismatchError as failure:
             failures.append(failure)
-    raise next(iter(failures), MismatchError("it carries no state of one or two arrays of floats"))
+    raise next(
+        iter(failures), MismatchError("it has no state of one or two arrays that a product reads")
+    )
 
 
 def _states(scan: Node) -> Iterator[tuple[list[Value], set[Value]]]:

@@ -190,6 +190,10 @@ def _lstm(reader: Reader, cell: Part, hidden: Part) -> Match | None:
     return None
 
 
+def _input(reader: Reader, operand: Formula) -> Entries | None:
+    return operand.only(Entries) if reader.is_given(operand) else None
+
+
 def _gate(
     reader: Reader, total: Formula, state: Formula | None, peeped: Formula | None = None
 ) -> Gate:
@@ -201,8 +205,7 @@ def _gate(
         (factor,) = factors if len(factors) == 1 else (None,)
         if isinstance(factor, Product) and factor.operand == state:
             hidden += Formula.of(factor.weights, number=number)
-        elif isinstance(factor, Product) and reader.is_given(factor.operand):
-            x = factor.operand.only(Entries)
+        elif isinstance(factor, Product) and (x := _input(reader, factor.operand)):
             weights[x] = weights.get(x, ZERO) + Formula.of(factor.weights, number=number)
         elif reader.is_fixed(term) and all(each.rows_are_equal for each in factors):
             bias += term

@@ -17,10 +17,10 @@ from layerkit._graph.graph import SEARCH_LIMIT, Node, Value
 from layerkit._graph.layers import activation
 from layerkit._graph.layers.recurrence.entries import Entries, along
 from layerkit._graph.matching import MismatchError
-from layerkit._graph.operations import COPIES
 
-# These copies leave the derivative as it is.
+# These copies leave the derivative as it is, and the others only the value.
 _PLAIN_COPIES = ("convert_element_type", "copy", "pvary")
+_EQUAL_COPIES = (*_PLAIN_COPIES, "stop_gradient", "name", "sharding_constraint")
 NO_CELL = "its step is no LSTM, GRU or RNN cell"
 _UNSHARED = "its weights differ from step to step, or between sequences"
 
@@ -160,7 +160,7 @@ class Reader:
     def _origins(self, entries: Entries) -> list[Entries]:
         """The same entries before all moves and copies, in runs of columns."""
         while True:
-            copy = entries.value.made_by(*(_PLAIN_COPIES if self.is_exact else COPIES))
+            copy = entries.value.made_by(*(_PLAIN_COPIES if self.is_exact else _EQUAL_COPIES))
             if copy and copy.inputs[0].dtype == entries.value.dtype:
                 entries = dataclasses.replace(entries, value=copy.inputs[0])
             elif len(parts := entries.sources()) == 1:
@@ -191,6 +191,10 @@ class Reader:
             return getattr(operator, node.name)(*map(read, node.inputs))
         if value in self.stateful and node.name == "mul":
             return read(node.inputs[0]) * read(node.inputs[1])
+        if value in self.stateful and node.name == "div":
+            divisor = read(node.inputs[1]).terms
+            if divisor.keys() == ONE.terms.keys():
+                return read(node.inputs[0]) * Formula.of(number=1 / divisor[frozenset()])
         if value in self.stateful and node.name == "select_n":
             flags, (otherwise, chosen) = self.flags(node, entries), map(read, node.inputs[1:])
             return chosen if chosen == otherwise else Formula.of(Choice(flags, chosen, otherwise))
@@ -221,6 +225,8 @@ class Reader:
         side = int(rows[1].any() or (not rows[0].any() and node.inputs[0] not in self.varying))
         x, weights = node.inputs[side], node.inputs[1 - side]
         (own,), (other,) = contracted[side], contracted[1 - side]
+        if not all(x.shape):
+            raise MismatchError("it multiplies an empty array")
         if weights in self.varying:
             raise MismatchError(_UNSHARED)
         if rows[1 - side].any() or np.ptp(columns[side], 1).any():

@@ -44,7 +44,8 @@ def weights_and_input(match: Match, read: Read, steps: int, precision: Any) -> t
 
     inputs, bias = match.inputs, vector([gate.bias for gate in gates])
     if inputs:
-        x = _concatenated(list(map(read, inputs)))
+        # What comes from before the loop has the rows of all steps in one matrix.
+        x = _concatenated([read(each).reshape(-1, batch, each.shape[1]) for each in inputs])
         kernel = jnp.concatenate(
             [matrix([gate.weights[each] for gate in gates]) for each in inputs]
         )
