@@ -58,7 +58,6 @@ class Rewriter:
         self, graph: Graph, bind: Callable[..., Any], inputs: Sequence[Any], *, opens: bool = True
     ) -> list[Any]:
         """`bind(node, operands)` runs an equation. If it `opens` bodies, they are rewritten."""
-
         note = self.note or (lambda node, reason: None)
 
         def compute(node: Node, values: Evaluation) -> Sequence[Any]:

@@ -21,13 +21,7 @@ def find(graph: Graph) -> list[Node]:
     """The layers of a graph, without those in its bodies. For one output, the last one wins."""
     found = [layer for kind in (linear, pool, recurrence, resize) for layer in kind.find(graph)]
     statistics = list(norm.find(graph))
-    ends = {value for layer in found for value in layer.outputs} | {
-        layer.inputs[0] for layer in statistics
-    }
-    return [
-        *unmatched.find(graph),
-        *attention.find(graph),
-        *affine.find(graph, ends),
-        *statistics,
-        *found,
-    ]
+    ends = {value for layer in found for value in layer.outputs}
+    ends |= {layer.inputs[0] for layer in statistics}
+    left = [*unmatched.find(graph), *attention.find(graph)]
+    return [*left, *affine.find(graph, ends), *statistics, *found]
