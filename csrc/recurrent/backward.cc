@@ -46,12 +46,13 @@ class Backward : public Layer {
     }
     for (auto block = blocks_.rbegin(); block != blocks_.rend(); ++block) {
       const Range rounds = *block, steps = packed.steps_of(rounds);
-      share_steps(team, *this, packed.active(rounds.first), [&](Range ranks, const auto& phase) {
-        for (Index round = rounds.end; round-- > rounds.first;) {
-          const Range active{ranks.first, std::min(ranks.end, packed.active(round))};
-          if (active.size() > 0) run_round(round, steps.first, active, phase);
-        }
-      });
+      share_steps(team, *this, packed.active(rounds.first),
+                  [&](Range ranks, Index, const auto& phase) {
+                    for (Index round = rounds.end; round-- > rounds.first;) {
+                      const Range active{ranks.first, std::min(ranks.end, packed.active(round))};
+                      if (active.size() > 0) run_round(round, steps.first, active, phase);
+                    }
+                  });
       for_each_rows(team, steps.size(),
                     [&](Range rows, Index member) { finish_steps(steps.first, rows, member); });
       weight_gradients_.add(team, steps.size(), d_sums_, d_extras_);

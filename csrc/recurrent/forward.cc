@@ -38,15 +38,7 @@ class Forward : public Layer {
     for (const Carry& carry : carries_) {
       for (Index rank = 0; rank < batch; ++rank) carry.start(rank);
     }
-    for (const Range& rounds : blocks_) {
-      project(team, packed.steps_of(rounds));
-      share_steps(team, *this, packed.active(rounds.first), [&](Range ranks, const auto& phase) {
-        for (Index round = rounds.first; round < rounds.end; ++round) {
-          const Range active{ranks.first, std::min(ranks.end, packed.active(round))};
-          if (active.size() > 0) run_round(round, packed.start(rounds.first), active, phase);
-        }
-      });
-    }
+    for (const Range& rounds : blocks_) run_block(team, rounds);
     team.for_each(batch, [&](Index rank, Index) { finish_sequence(rank); });
   }
 
@@ -63,25 +55,64 @@ class Forward : public Layer {
     if (heads_) heads_->prepare(team);
   }
 
-  void project(Team& team, Range steps) {
-    for_each_rows(team, steps.size(), [&](Range rows, Index member) {
-      const Matrix inputs = gathered_.from(member * kTaskRows);
-      for (Index row = rows.first; row < rows.end; ++row) {
-        const Step& step = packed.step(steps.first + row);
-        const float* source = x + batch_major(step.sequence, step.time) * x_width;
-        if (is_summed) copy_padded(projected_.row(row), source, size, kGates);
-        copy_padded(inputs.row(row - rows.first), source, features);
+  // Where each thread has sequences of its own, it also projects their inputs, into rows of its
+  // own. Those then never pass from one core's cache to another's.
+  void run_block(Team& team, Range rounds) {
+    const Index active = packed.active(rounds.first);
+    const Range steps = packed.steps_of(rounds);
+    const bool are_own = active >= team.size() && threads_by_units(team, *this, active) == 1;
+    if (!are_own) {
+      for_each_rows(team, steps.size(), [&](Range rows, Index member) {
+        for (Index row = rows.first; row < rows.end; ++row) {
+          gather(packed.step(steps.first + row), member, rows.first, row);
+        }
+        project(member, rows);
+      });
+    }
+    share_steps(team, *this, active, [&](Range ranks, Index member, const auto& phase) {
+      Index row = are_own ? project_own(rounds, ranks, member) - ranks.first : 0;
+      for (Index round = rounds.first; round < rounds.end; ++round) {
+        const Range running{ranks.first, std::min(ranks.end, packed.active(round))};
+        if (running.size() > 0) run_round(round, projected_.from(row), running, phase);
+        row += are_own ? running.size() : packed.active(round);
       }
-      if (is_summed) return;
-      multiply({rows.size(), features, kGates * vectors}, inputs, input_kernel_, {bias_.data},
-               projected_.from(rows.first));
     });
   }
 
+  // Returns the first row, which follows those of all lower ranks.
+  Index project_own(Range rounds, Range ranks, Index member) {
+    Index first = 0;
+    for (Index round = rounds.first; round < rounds.end; ++round) {
+      first += std::min(ranks.first, packed.active(round));
+    }
+    Range rows{first, first};
+    for (Index round = rounds.first; round < rounds.end; ++round) {
+      packed.for_each_step(round, ranks, [&](Index, const Step& step) {
+        gather(step, member, rows.first, rows.end++);
+        if (rows.size() == kTaskRows) project(member, std::exchange(rows, {rows.end, rows.end}));
+      });
+    }
+    project(member, rows);
+    return first;
+  }
+
+  // Readies a step's input for a row of the block, in a task that starts at `first_row`.
+  void gather(const Step& step, Index member, Index first_row, Index row) {
+    const float* source = x + batch_major(step.sequence, step.time) * x_width;
+    if (is_summed) copy_padded(projected_.row(row), source, size, kGates);
+    copy_padded(gathered_.row(member * kTaskRows + row - first_row), source, features);
+  }
+
+  void project(Index member, Range rows) {
+    if (is_summed) return;
+    multiply({rows.size(), features, kGates * vectors}, gathered_.from(member * kTaskRows),
+             input_kernel_, {bias_.data}, projected_.from(rows.first));
+  }
+
+  // `projected` has a row for each rank.
   template <typename Phase>
-  void run_round(Index round, Index block_start, Range ranks, const Phase& phase) {
+  void run_round(Index round, Matrix projected, Range ranks, const Phase& phase) {
     const Matrix hidden = state_.from(0, (kParts - 1) * vectors);
-    const Matrix projected = projected_.from(packed.start(round) - block_start);
     if (heads_) {
       const Matrix recalled = heads_->write_and_read(round, ranks, hidden);
       multiply({ranks.size(), memory.recalled(), kGates * vectors}, recalled.from(ranks.first),

@@ -123,24 +123,33 @@ void for_each_rows(Team& team, Index total, const Body& body) {
   });
 }
 
-// Calls steps(ranks, phase) to run a block's rounds for some ranks. That calls phase(body) for each
-// part of a round that must finish before the next, and body(vectors) handles those hidden units.
+// How many threads share the hidden units in a round of so many sequences. With one, they share the
+// batch instead.
 //
 // If threads share the batch, they need no synchronisation within the block, but each reads the
 // whole hidden kernel at every step. If they share the units, each reads only its part of it. That
 // pays when the kernel is large and there are few sequences for each thread.
-template <typename Steps>
-void share_steps(Team& team, const Layer& layer, Index active, const Steps& steps) {
-  constexpr Index kMostRows = 64, kEnoughRows = 2 * kTileRows;
+inline Index threads_by_units(const Team& team, const Layer& layer, Index active) {
+  constexpr Index kEnoughRows = 2 * kTileRows;
   // Meeting after a phase takes about as long as reading this many weights. It must pay several
   // times over where the threads could share the batch instead.
   constexpr Index kWeightsPerMeeting = 1 << 14;
   const Index worth_a_thread = (active < team.size() ? 1 : 4) * kWeightsPerMeeting;
-  const Index weights = layer.weights[1].size(), grains_of_four = ceil_div(active, 4);
-  const Index by_units = std::min({team.size(), weights / worth_a_thread, layer.vectors});
-  const bool is_narrow = active < kEnoughRows * team.size();
-  if (by_units > 1 && is_narrow && by_units >= std::min(team.size(), grains_of_four)) {
-    steps(Range{0, active}, [&](const auto& body) {
+  const Index threads =
+      std::min({team.size(), layer.weights[1].size() / worth_a_thread, layer.vectors});
+  const bool pays =
+      active < kEnoughRows * team.size() && threads >= std::min(team.size(), ceil_div(active, 4));
+  return pays ? std::max<Index>(threads, 1) : 1;
+}
+
+// Calls steps(ranks, member, phase) to run a block's rounds for some ranks. That calls phase(body)
+// for each part of a round that must finish before the next, and body(vectors) handles those hidden
+// units.
+template <typename Steps>
+void share_steps(Team& team, const Layer& layer, Index active, const Steps& steps) {
+  constexpr Index kMostRows = 64;
+  if (const Index by_units = threads_by_units(team, layer, active); by_units > 1) {
+    steps(Range{0, active}, Index{0}, [&](const auto& body) {
       team.for_each(by_units,
                     [&](Index task, Index) { body(part_of(layer.vectors, by_units, task)); });
     });
@@ -150,9 +159,9 @@ void share_steps(Team& team, const Layer& layer, Index active, const Steps& step
   const Index grain = std::clamp<Index>(active / team.size(), 1, 4);
   const Index grains = ceil_div(active, grain);
   const Index groups = std::min(grains, round_up(ceil_div(active, kMostRows), team.size()));
-  team.for_each(groups, [&](Index group, Index) {
+  team.for_each(groups, [&](Index group, Index member) {
     const Range part = part_of(grains, groups, group);
-    steps(Range{part.first * grain, std::min(part.end * grain, active)},
+    steps(Range{part.first * grain, std::min(part.end * grain, active)}, member,
           [&](const auto& body) { body(Range{0, layer.vectors}); });
   });
 }
