@@ -1,5 +1,6 @@
 """The paths through the native kernels that only large inputs or many threads take."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -9,10 +10,12 @@ import numpy as np
 import pytest
 
 from layerkit._core import native
-from layerkit.recurrent import GRUParams
+from layerkit._core.dispatch import choose_backend
+from layerkit.recurrent import GRUParams, LSTMParams, LSTMState, RNNParams, definition, gradient
+from layerkit.recurrent.schedule import Schedule
 from tests.recurrent import samples
 from tests.recurrent.samples import random_flags
-from tests.support import assert_close
+from tests.support import assert_close, normal, output_and_gradients
 
 # Batch, steps, features, hidden units.
 LARGE = {
@@ -113,3 +116,25 @@ def test_any_number_of_threads_gives_the_same_bits():
         return subprocess.check_output(command, env=environment, text=True, timeout=300)
 
     assert digest(1) == digest(64)
+
+
+@pytest.mark.parametrize("batch", [1, 9])
+@pytest.mark.parametrize(("kind", "gates"), [(RNNParams, 1), (GRUParams, 3), (LSTMParams, 4)])
+def test_a_layer_that_is_given_its_gates_sums(kind, gates, batch, implementation):
+    """`accelerate` calls it so, without an input kernel, which is as with the identity matrix."""
+    size, valid = 11, normal((batch, 70)) > -1
+    width, schedule = gates * size, Schedule(valid, None, None, True, False, False)
+    kernel, sums, h, dy = normal(
+        (size, width), (batch, 70, width), (batch, size), (batch, 70, size)
+    )
+    state = LSTMState(h, h) if kind is LSTMParams else h
+
+    def results(input_kernel, run):
+        def outputs(kernel, sums):
+            return run(kind(input_kernel, kernel / 4), sums, state, state, schedule)[0]
+
+        return output_and_gradients(outputs, (kernel, sums), dy)
+
+    spec = choose_backend("test", implementation, np.float32), definition.Cell()
+    expected = results(np.eye(width, dtype="float32"), functools.partial(definition.run, spec[1]))
+    assert_close(results(None, functools.partial(gradient.recurrence, spec)), expected)
