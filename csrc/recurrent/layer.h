@@ -130,7 +130,9 @@ void for_each_rows(Team& team, Index total, const Body& body) {
 // whole hidden kernel at every step. If they share the units, each reads only its part of it. That
 // pays when the kernel is large and there are few sequences for each thread.
 inline Index threads_by_units(const Team& team, const Layer& layer, Index active) {
-  constexpr Index kEnoughRows = 2 * kTileRows;
+  // One tile of rows hides the reading of the kernel, and two if that is larger than most caches.
+  constexpr Index kWeightsInCache = 1 << 20;
+  const Index enough_rows = (layer.weights[1].size() > kWeightsInCache ? 2 : 1) * kTileRows;
   // Meeting after a phase takes about as long as reading this many weights. It must pay several
   // times over where the threads could share the batch instead.
   constexpr Index kWeightsPerMeeting = 1 << 14;
@@ -138,7 +140,7 @@ inline Index threads_by_units(const Team& team, const Layer& layer, Index active
   const Index threads =
       std::min({team.size(), layer.weights[1].size() / worth_a_thread, layer.vectors});
   const bool pays =
-      active < kEnoughRows * team.size() && threads >= std::min(team.size(), ceil_div(active, 4));
+      active < enough_rows * team.size() && threads >= std::min(team.size(), ceil_div(active, 4));
   return pays ? std::max<Index>(threads, 1) : 1;
 }
 
