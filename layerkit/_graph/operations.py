@@ -30,6 +30,9 @@ ELEMENTWISE = COPIES | {
     *("eq", "ne", "lt", "le", "gt", "ge", "is_finite", "and", "or", "not", "xor"),
 }
 
+# Those that make each entry of their result from one entry of each operand.
+ENTRY_BY_ENTRY = ELEMENTWISE | VIEWS
+
 _FIRST, _ALL = slice(1), slice(None)
 
 # Those whose results are entries of some of their operands, and which operands those are.

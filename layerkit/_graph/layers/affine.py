@@ -15,7 +15,7 @@ from layerkit._graph import matching, numbers, operations
 from layerkit._graph.axes import varying_axes
 from layerkit._graph.graph import SEARCH_LIMIT, Graph, Node, Value
 from layerkit._graph.matching import MismatchError
-from layerkit._graph.operations import ELEMENTWISE, VIEWS
+from layerkit._graph.operations import ENTRY_BY_ENTRY, VIEWS
 from layerkit._graph.rows import FEWEST_ROWS, backend, choose_rows, keep_shape, without
 from layerkit._graph.views import Factor, Layout, View
 from layerkit.norm import gradient
@@ -133,7 +133,7 @@ def _keeps_range(factor: Value) -> bool:
 def _history(factor: Value) -> list[Value]:
     """The values that lead to it by entrywise equations and views, as far back as a root."""
     return matching.history(
-        factor, lambda node: node.name in ELEMENTWISE | VIEWS and not matching.is_root(node)
+        factor, lambda node: node.name in ENTRY_BY_ENTRY and not matching.is_root(node)
     )
 
 

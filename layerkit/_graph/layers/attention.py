@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from layerkit._graph import matching
 from layerkit._graph.graph import Graph, Node, Value
-from layerkit._graph.operations import ELEMENTWISE, VIEWS
+from layerkit._graph.operations import ENTRY_BY_ENTRY, VIEWS
 
 _KIND, _REASON = "attention", "layerkit has no kernel for it"
 
@@ -23,7 +23,7 @@ def find(graph: Graph) -> Iterator[Node]:
 
 def _behind(value: Value, *names: str) -> list[Node]:
     """The equations of these names that it is an entrywise function of, the nearest first."""
-    near = matching.history(value, lambda node: node.name in ELEMENTWISE or node.name in VIEWS)
+    near = matching.history(value, lambda node: node.name in ENTRY_BY_ENTRY)
     return list(filter(None, (each.made_by(*names) for each in near)))
 
 

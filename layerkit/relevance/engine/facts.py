@@ -255,7 +255,7 @@ def _role(node: Node) -> Role | None:
         return _role_of_gates(node, role)
     if role == "rate":
         return role if _keeps_rate(node) else None
-    if node.name in ("reduce_sum", "reduce_window_sum", "psum", "psum_invariant"):
+    if node.name in ("reduce_sum", "reduce_window_sum", *operations.SUMS_OVER_DEVICES):
         return "variance" if role in ("square", "variance") else None
     if node.name not in ELEMENTWISE:
         return None

@@ -10,7 +10,16 @@ from layerkit._graph.axes import varying_axes
 from layerkit._graph.graph import Node, Value
 from layerkit._graph.layers import softmax
 from layerkit._graph.matching import source
-from layerkit._graph.operations import BILINEAR, COPIES, ELEMENTWISE, MOVES, SELECTIONS, SUMS, VIEWS
+from layerkit._graph.operations import (
+    BILINEAR,
+    COPIES,
+    ELEMENTWISE,
+    ENTRY_BY_ENTRY,
+    MOVES,
+    SELECTIONS,
+    SUMS,
+    VIEWS,
+)
 
 _SCALED = {*COPIES, *MOVES, "mul", "div"}
 _MAXIMA = ("max", "reduce_max", "reduce_window_max", "scatter-max", "cummax", "argmax")
@@ -123,7 +132,7 @@ def _divisor(node: Node, operand: Value) -> Value | None:
 
 def _is_broadcast(operand: Value, output: Value) -> bool:
     entries = math.prod(operand.shape[axis] for axis in varying_axes(operand))
-    by_segment = source(operand, ELEMENTWISE | VIEWS).made_by("gather")
+    by_segment = source(operand, ENTRY_BY_ENTRY).made_by("gather")
     return entries < math.prod(output.shape) or bool(by_segment)
 
 
@@ -156,7 +165,7 @@ def _own_terms(total: Value) -> list[Value]:
 def _feeds(term: Value, numerator: Value) -> bool:
     """Whether the numerator is made from the term, or from what that is a function of."""
     found = matching.search(numerator, lambda v: v.producer.dependents if v.producer else ())
-    return term in found or source(term, ELEMENTWISE | VIEWS | {"pad"}) in found
+    return term in found or source(term, ENTRY_BY_ENTRY | {"pad"}) in found
 
 
 def _extreme(value: Value) -> Extreme | None:

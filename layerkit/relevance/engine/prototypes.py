@@ -17,7 +17,15 @@ import numpy as np
 from layerkit._graph import matching, numbers, operations
 from layerkit._graph.graph import Graph, Node, Value
 from layerkit._graph.matching import source
-from layerkit._graph.operations import BILINEAR, ELEMENTWISE, MOVES, SELECTIONS, SUMS, VIEWS
+from layerkit._graph.operations import (
+    BILINEAR,
+    ELEMENTWISE,
+    ENTRY_BY_ENTRY,
+    MOVES,
+    SELECTIONS,
+    SUMS,
+    VIEWS,
+)
 from layerkit.relevance.engine.forward import Values
 from layerkit.relevance.engine.treatments import as_function
 from layerkit.relevance.shares import stabilized_ratio
@@ -138,9 +146,7 @@ def _expanded(
 
 def _probe(value: Value, found: Mapping[Value, DistanceTerm]) -> np.ndarray:
     """A parameter has no known value. It counts as one, since a width or a scale is positive."""
-    near = matching.history(
-        value, lambda n: n.name in ELEMENTWISE | VIEWS and n.output not in found
-    )
+    near = matching.history(value, lambda n: n.name in ENTRY_BY_ENTRY and n.output not in found)
 
     @functools.cache
     def probe(value: Value) -> np.ndarray:
