@@ -84,7 +84,7 @@ def _measure(row, network, training, options):
 def _source(network, x, width):
     """The PyTorch model and its output's shape. Its norms do something, as after training."""
     torch.manual_seed(0)
-    model = network.in_torch(x.shape[1], width)
+    model = network.in_torch(x.shape if network.fixes_size else x.shape[1], width)
     for parameter in model.parameters():
         if parameter.ndim == 1:
             parameter.add_(0.1 * torch.randn_like(parameter))
