@@ -8,7 +8,6 @@
 
 namespace layerkit {
 
-using Words = uint32_t __attribute__((vector_size(sizeof(Vec))));
 using Halves = uint16_t __attribute__((vector_size(sizeof(Vec) / 2)));
 
 LAYERKIT_INLINE Vec from_bfloat16(Halves halves) {

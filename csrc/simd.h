@@ -34,6 +34,7 @@ constexpr Index kLanes = 4, kRegisters = 16;
 
 using Vec = float __attribute__((vector_size(kLanes * sizeof(float))));
 using IntVec = int32_t __attribute__((vector_size(kLanes * sizeof(float))));
+using Words = uint32_t __attribute__((vector_size(sizeof(Vec))));
 
 // Typed, unlike memcpy, so that the compiler knows that a store changes no pointer or index.
 typedef float UnalignedVec __attribute__((vector_size(sizeof(Vec)), aligned(sizeof(float))));
@@ -42,9 +43,28 @@ LAYERKIT_INLINE Vec splat(float value) { return value - Vec{}; }
 LAYERKIT_INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
 LAYERKIT_INLINE void store(float* to, Vec value) { *reinterpret_cast<UnalignedVec*>(to) = value; }
 
+LAYERKIT_INLINE IntVec lane_numbers() {
+  IntVec numbers{};
+  for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
+// Reads `count` booleans, or kLanes if that is less, as masks. The other lanes are false.
+LAYERKIT_INLINE IntVec load_flags(const uint8_t* from, Index count) {
+  uint8_t __attribute__((vector_size(kLanes))) bytes{};
+  count >= kLanes ? std::memcpy(&bytes, from, kLanes) : std::memcpy(&bytes, from, count);
+#if defined(__AVX512F__)
+  return IntVec(_mm512_maskz_cvtepu8_epi32(0xffff, __m128i(bytes))) != 0;
+#elif defined(__AVX2__)
+  return IntVec(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(int64_t(bytes)))) != 0;
+#else
+  return __builtin_convertvector(bytes, IntVec) != 0;
+#endif
+}
+
 #if defined(__AVX2__) && !defined(__AVX512F__)
 LAYERKIT_INLINE __m256i first_lanes(Index count) {
-  return __m256i(IntVec{0, 1, 2, 3, 4, 5, 6, 7} < static_cast<int32_t>(count));
+  return __m256i(lane_numbers() < static_cast<int32_t>(count));
 }
 #endif
 
@@ -122,6 +142,37 @@ LAYERKIT_INLINE Element* advance(Element*& pointer, Index pitch) {
 // Whole vectors, so up to one past `count`. A short run does not repay a call of memset.
 LAYERKIT_INLINE void zero_vectors(float* to, Index count) {
   for (float* const end = to + count; to < end;) store(advance(to, kLanes), Vec{});
+}
+
+// Both give `b` if either is NaN. GCC would compare and blend, which takes three times as long.
+LAYERKIT_INLINE Vec larger(Vec a, Vec b) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_max_ps(0xffff, a, b);
+#elif defined(__AVX2__)
+  return _mm256_max_ps(a, b);
+#else
+  return a > b ? a : b;
+#endif
+}
+LAYERKIT_INLINE Vec smaller(Vec a, Vec b) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_min_ps(0xffff, a, b);
+#elif defined(__AVX2__)
+  return _mm256_min_ps(a, b);
+#else
+  return a < b ? a : b;
+#endif
+}
+
+// Lane n of the result is lane indices[n] % kLanes of `value`.
+LAYERKIT_INLINE Vec permuted(Vec value, IntVec indices) {
+#if defined(__clang__)
+  Vec result;
+  for (int lane = 0; lane < kLanes; ++lane) result[lane] = value[indices[lane] & (kLanes - 1)];
+  return result;
+#else
+  return __builtin_shuffle(value, indices);
+#endif
 }
 
 LAYERKIT_INLINE float sum_lanes(Vec value) {

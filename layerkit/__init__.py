@@ -1,6 +1,6 @@
 """Neural layers for volumes and sequences in JAX, and the means to explain them."""
 
-from layerkit.acceleration import accelerate
+from layerkit.acceleration import accelerate, freeze
 from layerkit.conv3d.modules import AvgPool3D, Conv3D, ConvTranspose3D, MaxPool3D
 from layerkit.norm.modules import BatchNorm, GroupNorm, InstanceNorm
 from layerkit.recurrent.modules import GRU, LSTM, NTM, RNN
@@ -22,4 +22,5 @@ __all__ = [
     "InstanceNorm",
     "MaxPool3D",
     "accelerate",
+    "freeze",
 ]

@@ -16,6 +16,9 @@ enum class WeightPacking {
   kLocal,
 };
 
+// Reading a vector of weights that were packed before the call, in vector multiply-adds.
+constexpr double kKeptWeightCost = 10;
+
 // Rows a multiple of 1 KiB apart would crowd into a few sets of the cache.
 constexpr Index uncrowded(Index pitch) { return pitch % 256 == 0 ? pitch + kLineFloats : pitch; }
 

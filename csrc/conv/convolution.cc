@@ -9,7 +9,8 @@ namespace layerkit::conv {
 namespace {
 
 Constraints constraints(const Options& options, Index threads) {
-  return {threads, options.flag("exact"), options.text("force_plan")};
+  const Index kept = options.has("kept_for_samples") ? options.integer("kept_for_samples") : 0;
+  return {threads, options.flag("exact"), options.text("force_plan"), kept};
 }
 
 // For the work that Winograd's method gave up on.
@@ -53,7 +54,16 @@ class Inputs {
   size_t taken_ = 0;
 };
 
-// input, [affine], [residual], kernel, bias, [scale] -> output
+// Runs one part of a plan. `kept` is null, or holds its shared weights.
+template <typename Part>
+auto run_part(const Part& part, const Arrays& arrays, const float* kept, const Workers& workers) {
+  if (kept || part.packing == WeightPacking::kLocal) return run(part, arrays, kept, workers);
+  const Scratch<> shared(part.shared_weights_size());
+  pack_shared_weights(part, arrays.weights, shared.part(), workers);
+  return run(part, arrays, shared.part(), workers);
+}
+
+// input, [affine], [residual], kernel, bias, [scale], [packed weights] -> output
 void correlate(const Call& call, bool is_transposed) {
   Inputs inputs(call);
   const VoxelReader input = inputs.next_volume("input");
@@ -68,13 +78,21 @@ void correlate(const Call& call, bool is_transposed) {
       (is_transposed ? transposed_convolution : convolution)(shapes, call.options);
   const Plan plan = make_plan(correlation, constraints(call.options, call.workers.count()));
   print_if_asked(call, is_transposed ? "conv_transpose" : "conv", shapes, plan);
-  for (const winograd::Plan& part : plan.winograd) {
-    for (const Range samples : run(part, arrays, call.workers)) {
-      const Correlation rest{correlation.channels, {of_samples(part.tiling.phase, samples)}};
-      run(*make_plan(rest, direct_only(call.workers)).direct, arrays, call.workers);
-    }
+  const float* kept = call.options.has("kept_for_samples") ? inputs.next().as() : nullptr;
+  if (kept && plan.for_each_part([](const auto&, Index) {}) != call.inputs.back().size()) {
+    throw std::invalid_argument("the weights were packed for another plan");
   }
-  if (plan.direct) run(*plan.direct, arrays, call.workers);
+  plan.for_each_part([&](const auto& part, Index offset) {
+    const float* own = kept ? kept + offset : nullptr;
+    if constexpr (std::is_same_v<decltype(part), const direct::Plan&>) {
+      run_part(part, arrays, own, call.workers);
+    } else {
+      for (const Range samples : run_part(part, arrays, own, call.workers)) {
+        const Correlation rest{correlation.channels, {of_samples(part.tiling.phase, samples)}};
+        run_part(*make_plan(rest, direct_only(call.workers)).direct, arrays, nullptr, call.workers);
+      }
+    }
+  });
 }
 
 void conv(const Call& call) { correlate(call, false); }
@@ -120,17 +138,38 @@ void conv_kernel_grad(const Call& call) {
   zero_other_taps(kernel, &correlation.phases[0], call.workers);
 }
 
-// -> the text of the plan that the kernel named `of` would run on `threads`, padded with zeros
-void conv_plan(const Call& call) {
-  const Options& options = call.options;
+// A convolution that the options alone describe: the kernel named `of`, and its three shapes.
+Correlation described(const Options& options) {
   const std::string_view of = options.choice("of", {"conv", "conv_transpose", "conv_kernel_grad"});
   const Shapes shapes{options.integers("x_shape"), options.integers("kernel_shape"),
                       options.integers("y_shape")};
-  const Constraints wanted = constraints(options, options.integer("threads"));
-  const Correlation correlation = of == "conv_transpose" ? transposed_convolution(shapes, options)
-                                                         : convolution(shapes, options);
-  std::string text = of == "conv_kernel_grad" ? describe(make_gradient_plan(correlation, wanted))
-                                              : describe(make_plan(correlation, wanted));
+  return (of == "conv_transpose" ? transposed_convolution : convolution)(shapes, options);
+}
+
+// -> how many cache lines `conv_pack` gives
+void conv_packed_size(const Call& call) {
+  const Plan plan = make_plan(described(call.options), constraints(call.options, 1));
+  *call.results[0].as<int32_t>() = plan.for_each_part([](const auto&, Index) {}) / kLineFloats;
+}
+
+// kernel -> its packed weights, for calls with the same `kept_for_samples`
+void conv_pack(const Call& call) {
+  const Plan plan = make_plan(described(call.options), constraints(call.options, 1));
+  float* const packed = call.results[0].as();
+  // The gaps too get a value, so that equal weights give equal bytes.
+  std::fill_n(packed, call.results[0].size(), 0.f);
+  plan.for_each_part([&](const auto& part, Index offset) {
+    pack_shared_weights(part, WeightReader(call.inputs[0]), packed + offset, call.workers);
+  });
+}
+
+// -> the text of the plan that would run on `threads`, padded with zeros
+void conv_plan(const Call& call) {
+  const Constraints wanted = constraints(call.options, call.options.integer("threads"));
+  const Correlation correlation = described(call.options);
+  std::string text = call.options.text("of") == "conv_kernel_grad"
+                         ? describe(make_gradient_plan(correlation, wanted))
+                         : describe(make_plan(correlation, wanted));
   const size_t room = call.results[0].size();
   if (text.size() > room) throw std::invalid_argument("the plan's text is too long");
   text.resize(room);
@@ -141,14 +180,16 @@ const OptionNames kPlanOptions =
     geometry_options() + OptionNames{"groups", "exact", "force_plan", "print_plan"};
 const OptionNames kCorrelateOptions = kPlanOptions + Inputs::volume_options("input") +
                                       Activation::options("output_activation") +
-                                      OptionNames{"has_residual", "has_scale"};
+                                      OptionNames{"has_residual", "has_scale", "kept_for_samples"};
+const OptionNames kDescribedOptions = kPlanOptions + OptionNames{"of", "x_shape", "kernel_shape", "y_shape", "kept_for_samples"};
 
 LAYERKIT_KERNEL(conv, kCorrelateOptions);
 LAYERKIT_KERNEL(conv_transpose, kCorrelateOptions);
 LAYERKIT_KERNEL(conv_kernel_grad,
                 kPlanOptions + Inputs::volume_options("x") + Inputs::volume_options("dy"));
-LAYERKIT_KERNEL(conv_plan,
-                kPlanOptions + OptionNames{"of", "x_shape", "kernel_shape", "y_shape", "threads"});
+LAYERKIT_KERNEL(conv_packed_size, kDescribedOptions);
+LAYERKIT_KERNEL(conv_pack, kDescribedOptions);
+LAYERKIT_KERNEL(conv_plan, kDescribedOptions + OptionNames{"threads"});
 
 }  // namespace
 }  // namespace layerkit::conv

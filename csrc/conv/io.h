@@ -8,7 +8,7 @@
 // Offsets and pitches count elements. On the packed side a voxel is always whole vectors.
 #pragma once
 
-#include "activation.h"
+#include "activation/activation.h"
 #include "elements.h"
 #include "geometry.h"
 
@@ -50,6 +50,8 @@ class VoxelReader {
   const void* address(Index offset) const { return elements_.address(offset); }
 
  private:
+  void read_voxels(VoxelGrid grid, Range channels, Packed to) const;
+
   Elements elements_;
   Index channels_, sample_size_;
   const float* affine_;
@@ -63,10 +65,10 @@ class VoxelWriter {
   VoxelWriter(const Tensor& volume, const Tensor& bias, const Tensor* scale, const Tensor* residual,
               Activation activation);
 
+  // It may overwrite all floats in the rows of `sums`.
   void write(const VoxelGrid& grid, Range channels, Packed sums) const;
   // Likewise for a list of voxels, whose sums are `pitch` apart.
-  void write(const Index* offsets, Index count, Range channels, const float* sums,
-             Index pitch) const;
+  void write(const Index* offsets, Index count, Range channels, float* sums, Index pitch) const;
   // Call it at the end of each task.
   void finish() const {
     if (streams_) finish_streaming();
@@ -80,7 +82,7 @@ class VoxelWriter {
 
  private:
   template <typename Voxels>
-  void write_each(Range channels, const Voxels& voxels) const;
+  void write_each(Range channels, const Voxels& voxels, float* all_sums, Index size) const;
 
   Elements elements_, residual_;
   // With a vector to spare.

@@ -17,19 +17,20 @@ class Chooser {
       : forced(constraints.forced),
         channels_(channels),
         exact_(constraints.exact),
-        is_gradient_(is_gradient) {}
+        is_gradient_(is_gradient),
+ are_kept_(constraints.kept_for_samples > 0) {}
 
   // Winograd's best tiling, or nothing where the direct method is to run.
   std::optional<winograd::Tiling> tiling(const Phase& phase) {
     double least = __builtin_inf();
     if (const auto lanes = allowed_lanes(phase.taps())) {
-      least = kWinogradMargin * direct::cost(channels_, phase, *lanes);
+      least = kWinogradMargin * direct::cost(channels_, phase, *lanes, are_kept_);
     }
     std::optional<winograd::Tiling> best;
     if (exact_) return best;
     for (const winograd::Tiling& tiling : winograd::candidates(phase, is_gradient_)) {
       if (!forced.allows(tiling)) continue;
-      if (const double cost = winograd::cost(channels_, tiling, is_gradient_); cost < least) {
+      if (const double cost = winograd::cost(channels_, tiling, is_gradient_, are_kept_); cost < least) {
         least = kTie * cost;
         best = tiling;
       }
@@ -54,7 +55,7 @@ class Chooser {
   }
 
   Channels channels_;
-  bool exact_, is_gradient_;
+  bool exact_, is_gradient_, are_kept_;
 };
 
 }  // namespace
@@ -62,13 +63,14 @@ class Chooser {
 Plan make_plan(const Correlation& correlation, const Constraints& constraints) {
   const Channels& channels = correlation.channels;
   Chooser choose(channels, constraints, false);
-  const std::optional<WeightPacking> packing = choose.forced.packing();
+  const std::optional<WeightPacking> packing = constraints.kept_for_samples ? WeightPacking::kShared : choose.forced.packing();
+ const auto as_planned = [&](const Phase& phase) { return constraints.kept_for_samples ? of_samples(phase, {0, constraints.kept_for_samples}) : phase; };
   Plan plan;
   std::vector<Phase> direct_phases;
   Index most_taps = 0;
   for (const Phase& phase : correlation.phases) {
-    if (const auto tiling = choose.tiling(phase)) {
-      plan.winograd.emplace_back(channels, *tiling, constraints.threads, packing);
+    if (const auto tiling = choose.tiling(as_planned(phase))) {
+      plan.winograd.emplace_back(channels, winograd::forward_tiling(phase, *tiling->scheme, tiling->order), constraints.threads, packing);
     } else {
       direct_phases.push_back(phase);
       most_taps = std::max(most_taps, phase.taps());
@@ -76,7 +78,7 @@ Plan make_plan(const Correlation& correlation, const Constraints& constraints) {
   }
   choose.forced.check_met();
   if (!direct_phases.empty()) {
-    plan.direct.emplace(channels, direct_phases, choose.lanes(most_taps), constraints.threads,
+    plan.direct.emplace(channels, direct_phases, choose.lanes(most_taps), as_planned(direct_phases[0]).outputs(), constraints.threads,
                         packing);
   }
   return plan;

@@ -18,6 +18,19 @@ struct Plan {
   std::vector<winograd::Plan> winograd;
   // All other phases together, since they interleave in the same cache lines of the output.
   std::optional<direct::Plan> direct;
+
+  // Calls body(part, where its shared weights start among those of all parts). Returns their size.
+  template <typename Body>
+  Index for_each_part(const Body& body) const {
+    Index size = 0;
+    const auto visit = [&](const auto& part) {
+      body(part, size);
+      size += round_up(part.shared_weights_size(), kLineFloats);
+    };
+    std::for_each(winograd.begin(), winograd.end(), visit);
+    if (direct) visit(*direct);
+    return size;
+  }
 };
 
 using GradientPlan = std::variant<direct::GradientPlan, winograd::GradientPlan>;
@@ -28,6 +41,9 @@ struct Constraints {
   bool exact;
   // Words that the plan's text must have (plan_text.h). Empty, except in tests and for tuning.
   std::string_view forced;
+  // If not zero, the weights are packed before the call, for a batch of so many samples. The plan
+  // must read them that way, whatever `vmap` has made of the batch.
+  Index kept_for_samples = 0;
 };
 
 // Both throw std::invalid_argument if no phase can be computed as forced.

@@ -5,7 +5,7 @@
 // added to float sums in the first-level cache. Blocks of rows are merged in double, and tasks in
 // a fixed order: their number follows from the shape alone, so the threads do not change the
 // result.
-#include "activation.h"
+#include "activation/activation.h"
 #include "elements.h"
 #include "geometry.h"
 #include "norm/folding.h"
@@ -18,7 +18,6 @@ constexpr Index kRowsAtOnce = 4, kBlockRows = 64, kMostTaskColumns = 512;
 constexpr Index kLeastTaskFloats = 1 << 16, kMostSlices = 256;
 
 using Doubles = double __attribute__((vector_size(kLanes * sizeof(double))));
-using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 
 LAYERKIT_INLINE Doubles widen(Vec value) { return __builtin_convertvector(value, Doubles); }
 LAYERKIT_INLINE Vec keep(IntVec visible, Vec value) { return Vec(IntVec(value) & visible); }
@@ -39,15 +38,7 @@ struct Matrices {
         mask(mask_index < call.inputs.size() ? call.inputs[mask_index].as<uint8_t>() : nullptr) {}
 
   LAYERKIT_INLINE IntVec visible(Index at, Index lanes) const {
-    Bytes bytes{};
-    if (!mask) {
-      std::memset(&bytes, 1, lanes);
-    } else if (lanes >= kLanes) {
-      std::memcpy(&bytes, mask + at, kLanes);
-    } else {
-      std::memcpy(&bytes, mask + at, lanes);
-    }
-    return __builtin_convertvector(bytes, IntVec) != 0;
+    return mask ? load_flags(mask + at, lanes) : lane_numbers() < int32_t(lanes);
   }
 
   Index columns, samples, size, width, ahead;
@@ -307,7 +298,9 @@ void gradient_sums(const Call& call) { sum_gradients(call, 1, {}); }
 
 // dy, x, centre, gain, shift -> Σ dz, Σ dz (x - centre), where dz is dy through the activation
 void activated_gradient_sums(const Call& call) {
-  sum_gradients(call, 3, Activation(call.options, "activation"));
+  const Activation activation(call.options, "activation");
+  if (activation.is_curve()) throw std::invalid_argument("the activation must be a ReLU, or none");
+  sum_gradients(call, 3, activation);
 }
 
 // x -> Σ x

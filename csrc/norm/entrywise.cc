@@ -1,7 +1,7 @@
 // The steps of a norm that map each entry on its own, with coefficients for its sample and column.
 //
 // They are bound by memory. Each task streams through whole rows, beside its sample's coefficients.
-#include "activation.h"
+#include "activation/activation.h"
 #include "elements.h"
 #include "geometry.h"
 #include "norm/folding.h"
@@ -10,12 +10,13 @@
 namespace layerkit {
 namespace {
 
-constexpr Index kTaskFloats = 1 << 16, kLeastRowFloats = 256;
+constexpr Index kTaskFloats = 1 << 16, kLeastRowFloats = 256, kCurveFloats = 512;
 
 // The first kArrays inputs are (samples, rows, columns), and kCoefficients more are (samples,
 // columns). Each vector of the result is formula(the arrays' vectors, the coefficients' vectors).
+// If `activation` is a curve, that is then applied to it, or with two arrays the curve's slope.
 template <int kArrays, int kCoefficients, typename Formula>
-void map_entries(const Call& call, const Formula formula) {
+void map_entries(const Call& call, const Formula formula, const Activation activation = {}) {
   const auto& shape = call.inputs[0].shape;
   const Index samples = shape[0], columns = shape[2], size = shape[1] * columns;
   // Rows of a few vectors would spend their time starting the inner loop.
@@ -41,10 +42,13 @@ void map_entries(const Call& call, const Formula formula) {
     }
     const Index first = sample * size + part * part_size;
     const Index end = std::min(first + part_size, (sample + 1) * size);
-    for (Index row = first; row < end; row += width) {
-      const Index length = std::min(width, end - row);
-      for (Index column = 0; column < length; column += kLanes) {
-        const Index at = row + column, lanes = length - column;
+    const auto write = [&](Index at, Vec value, Index lanes) LAYERKIT_INLINE_LAMBDA {
+      streams ? result.stream(at, value, lanes) : result.store(at, value, lanes);
+    };
+    // Calls body(column, the formula's value, z) along a part of a row.
+    const auto map = [&](Index row, Range own, const auto& body) LAYERKIT_INLINE_LAMBDA {
+      for (Index column = own.first; column < own.end; column += kLanes) {
+        const Index at = row + column, lanes = own.end - column;
         Vec entries[kArrays], factors[kCoefficients];
         unrolled<kArrays>([&](auto n) LAYERKIT_INLINE_LAMBDA {
           arrays[n].prefetch(at + kFetchAhead);
@@ -53,8 +57,30 @@ void map_entries(const Call& call, const Formula formula) {
         unrolled<kCoefficients>([&](auto n) LAYERKIT_INLINE_LAMBDA {
           factors[n] = load(coefficients[n] + column, lanes);
         });
-        const Vec value = formula(entries, factors);
-        streams ? result.stream(at, value, lanes) : result.store(at, value, lanes);
+        body(column, formula(entries, factors),
+             (entries[kArrays - 1] - factors[0]) * factors[1] + factors[2]);
+      }
+    };
+    for (Index row = first; row < end; row += width) {
+      const Index length = std::min(width, end - row);
+      if (!activation.is_curve()) {
+        map(row, {0, length}, [&](Index column, Vec value, Vec) LAYERKIT_INLINE_LAMBDA {
+          write(row + column, value, length - column);
+        });
+        continue;
+      }
+      for (Index start = 0; start < length; start += kCurveFloats) {
+        alignas(kCacheLineBytes) float values[kCurveFloats], zs[kCurveFloats];
+        const Index count = std::min(kCurveFloats, length - start);
+        map(row, {start, start + count}, [&](Index column, Vec value, Vec z) LAYERKIT_INLINE_LAMBDA {
+          store(values + column - start, value);
+          if (kArrays > 1) store(zs + column - start, z);
+        });
+        kArrays > 1 ? activation.backward_through_curve(zs, values, round_up(count, kLanes))
+                    : activation.apply_curve(values, round_up(count, kLanes));
+        for (Index at = 0; at < count; at += kLanes) {
+          write(row + start + at, load(values + at), count - at);
+        }
       }
     }
     finish_streaming();
@@ -76,25 +102,32 @@ void norm_input_gradient(const Call& call) {
 
 // x; centre, gain, shift -> activation(z), with z = (x - centre) * gain + shift
 void activate(const Call& call) {
-  Activation(call.options, "activation").visit([&](const auto activation) {
-    map_entries<1, 3>(call, [=](const Vec* in, const Vec* c) LAYERKIT_INLINE_LAMBDA {
-      return activation((in[0] - c[0]) * c[1] + c[2]);
-    });
+  const Activation given(call.options, "activation");
+  given.visit([&](const auto activation) {
+    map_entries<1, 3>(
+        call,
+        [=](const Vec* in, const Vec* c)
+            LAYERKIT_INLINE_LAMBDA { return activation((in[0] - c[0]) * c[1] + c[2]); },
+        given);
   });
 }
 
-// dy, x; centre, gain, shift -> dy * activation'(z) * gain
-void activate_backward(const Call& call) {
-  Activation(call.options, "activation").visit([&](const auto activation) {
-    map_entries<2, 3>(call, [=](const Vec* in, const Vec* c) LAYERKIT_INLINE_LAMBDA {
-      return activation.backward((in[1] - c[0]) * c[1] + c[2], in[0]) * c[1];
-    });
+// dy, x; centre, gain, shift -> dy * activation'(z)
+void through_activation(const Call& call) {
+  const Activation given(call.options, "activation");
+  given.visit([&](const auto activation) {
+    map_entries<2, 3>(
+        call,
+        [=](const Vec* in, const Vec* c) LAYERKIT_INLINE_LAMBDA {
+          return activation.backward((in[1] - c[0]) * c[1] + c[2], in[0]);
+        },
+        given);
   });
 }
 
 LAYERKIT_KERNEL(norm_input_gradient, {});
 LAYERKIT_KERNEL(activate, Activation::options("activation"));
-LAYERKIT_KERNEL(activate_backward, Activation::options("activation"));
+LAYERKIT_KERNEL(through_activation, Activation::options("activation"));
 
 }  // namespace
 }  // namespace layerkit

@@ -3,7 +3,7 @@
 // Loop order: blocks of rounds (packed_sequences.h) from the last to the first; in each, round by
 // round the gates' gradients and their product with the transposed hidden kernel; then, for all the
 // block's steps at once, the products that give the gradients of x and of the weights. The gates'
-// gradients thus never leave the cache. product.cc has the register tile.
+// gradients thus never leave the cache. gemm/strided.cc has the register tile.
 #include "recurrent/turing/heads.h"
 
 namespace layerkit::recurrent {

@@ -5,33 +5,9 @@
 #include <array>
 #include <utility>
 
-#include "simd.h"
+#include "exponential.h"
 
 namespace layerkit::recurrent {
-
-// exp(x) - 1, accurate near zero too, for x clamped to where the result is finite. NaN stays NaN.
-LAYERKIT_INLINE Vec exp_minus_one(Vec x) {
-  x = splat(-87.f) > x ? splat(-87.f) : x;
-  x = splat(88.f) < x ? splat(88.f) : x;
-  // x = n ln 2 + r. Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits.
-  constexpr float kRounder = 12582912.f + 127;
-  const Vec shifted = x * 1.44269504f + kRounder, n = shifted - kRounder;
-  const Vec r = x - n * 0.693359375f + n * 2.12194440e-4f, square = r * r;
-  using Bits = uint32_t __attribute__((vector_size(sizeof(Vec))));
-  const Vec power = Vec(Bits(shifted) << 23);
-  // Taylor's series up to r^7, in pairs that do not wait for each other.
-  const Vec low = r * (1.f / 6) + 0.5f, middle = r * (1.f / 120) + 1.f / 24;
-  const Vec high = r * (1.f / 5040) + 1.f / 720;
-  const Vec series = r + square * (low + square * (middle + square * high));
-  return power * series + (power - 1.f);
-}
-
-LAYERKIT_INLINE Vec sigmoid(Vec x) { return 1.f / (2.f + exp_minus_one(-x)); }
-
-LAYERKIT_INLINE Vec tanh(Vec x) {
-  const Vec grown = exp_minus_one(x + x);
-  return grown / (grown + 2.f);
-}
 
 // The vectors of a cell's fourth weight, which has one for each gate up to three: the peepholes, or
 // the GRU's hidden bias.

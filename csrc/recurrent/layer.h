@@ -3,7 +3,7 @@
 
 #include "recurrent/cells.h"
 #include "recurrent/packed_sequences.h"
-#include "recurrent/product.h"
+#include "gemm/strided.h"
 #include "recurrent/team.h"
 #include "recurrent/turing/shape.h"
 #include "recurrent/vectors.h"

@@ -1,4 +1,4 @@
-// Copies weights into the order in which product.h reads them. Each gate is padded to whole
+// Copies weights into the order in which gemm/strided.h reads them. Each gate is padded to whole
 // vectors.
 #pragma once
 

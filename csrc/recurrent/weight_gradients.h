@@ -1,7 +1,7 @@
 // The gradients of a layer's weights, summed block by block.
 //
 // Loop order: one task for each panel of a gate's columns. It packs that panel of the block's
-// gradients, which then stays near the core while all features pass over it (product.cc). The
+// gradients, which then stays near the core while all features pass over it (gemm/strided.cc). The
 // running sums of a panel are contiguous, and belong to one task, so their order is the same on any
 // machine.
 #pragma once

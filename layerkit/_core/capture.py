@@ -136,9 +136,9 @@ class ModuleFinder:
         code, scope = function.__code__, function.__globals__
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         local = self.open_all(
-            {n: cell.cell_contents for n, cell in cells.items() if _is_bound(cell)}
+            {n: cell.cell_contents for n, cell in cells.items() if is_bound(cell)}
         )
-        named = {name: scope.get(name) for name in _global_names(code, "LOAD_GLOBAL")}
+        named = {name: scope.get(name) for name in global_names(code, "LOAD_GLOBAL")}
         module_level = self.open_all(
             {n: v for n, v in named.items() if not _is_foreign_function(v, scope)}
         )
@@ -155,7 +155,7 @@ class ModuleFinder:
 
             parts = _rebuilt(module_level, copies)
             if not (parts and _writes_globals(code)):
-                return in_scope(_Overlay(scope, parts) if parts else scope)
+                return in_scope(Overlay(scope, parts) if parts else scope)
 
             # Other functions must see its writes at once, so it runs in the real globals.
             return _standing_in(scope, parts)(in_scope(scope))
@@ -175,11 +175,11 @@ def _standing_in(scope: dict[str, Any], copies: dict[str, Any]) -> Iterator[None
 
 
 def _writes_globals(code: types.CodeType) -> bool:
-    written = _global_names(code, "STORE_GLOBAL") + _global_names(code, "DELETE_GLOBAL")
-    return bool(written) or "globals" in _global_names(code, "LOAD_GLOBAL")
+    written = global_names(code, "STORE_GLOBAL") + global_names(code, "DELETE_GLOBAL")
+    return bool(written) or "globals" in global_names(code, "LOAD_GLOBAL")
 
 
-class _Overlay(dict[str, Any]):
+class Overlay(dict[str, Any]):
     """Globals in which some names stand for copies. The others are read from the real ones.
 
     Unlike a change of the real globals, it is hidden from other threads.
@@ -205,9 +205,9 @@ def _is_foreign_function(target: Any, scope: dict[str, Any]) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _global_names(code: types.CodeType, access: str) -> tuple[str, ...]:
+def global_names(code: types.CodeType, access: str) -> tuple[str, ...]:
     own = [step.argval for step in dis.get_instructions(code) if step.opname == access]
-    nested = [_global_names(c, access) for c in code.co_consts if isinstance(c, types.CodeType)]
+    nested = [global_names(c, access) for c in code.co_consts if isinstance(c, types.CodeType)]
     return tuple(dict.fromkeys(itertools.chain(own, *nested)))
 
 
@@ -232,7 +232,7 @@ def _is_float(array: Any) -> bool:
     return jnp.issubdtype(array.dtype, jnp.floating)
 
 
-def _is_bound(cell: types.CellType) -> bool:
+def is_bound(cell: types.CellType) -> bool:
     try:
         _ = cell.cell_contents
     except ValueError:

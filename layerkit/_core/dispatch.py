@@ -192,20 +192,28 @@ def _lower_for_gpu(ctx: Any, *args: Any, faster_form: Any, backend: Backend, **_
     return mlir.lower_fun(functools.partial(faster_form, "gpu"))(ctx, *args)
 
 
+def frozen_form(*, faster_form: Any, backend: Backend, **_: Any) -> Callable[..., Any]:
+    """What a call with these parameters runs on one CPU, in a model whose weights never change."""
+    return functools.partial(faster_form, _cpu_target(backend, suits=True, is_frozen=True))
+
+
+def _cpu_target(backend: Backend, *, suits: bool, **settings: Any) -> _Target:
+    if backend.implementation == "native" or (backend.implementation is None and suits):
+        try:
+            return dataclasses.replace(native.load(backend.instruction_set), **settings)
+        except native.UnavailableError as error:
+            _warn_once(str(error))
+    return "cpu"
+
+
 def _lower_for_cpu(
     ctx: Any, *args: Any, faster_form: Any, backend: Backend, samples: Any, **_: Any
 ) -> Any:
-    target: _Target = "cpu"
     devices = partitioned_devices(ctx.module_context.axis_context)
     # An exported program must run without layerkit.
     is_exported = ctx.module_context.lowering_parameters.for_export
     suits = not is_exported and (devices == 1 or math.gcd(samples or 1, devices) > 1)
-    if backend.implementation == "native" or (backend.implementation is None and suits):
-        try:
-            library = native.load(backend.instruction_set)
-            target = dataclasses.replace(library, devices=devices if suits else 1)
-        except native.UnavailableError as error:
-            _warn_once(str(error))
+    target = _cpu_target(backend, suits=suits, devices=devices if suits else 1)
     return mlir.lower_fun(functools.partial(faster_form, target))(ctx, *args)
 
 

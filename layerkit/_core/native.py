@@ -23,6 +23,11 @@ _FEATURES = {
 Options = Mapping[str, int | Sequence[int] | str]
 
 
+def float_bits(*numbers: float) -> list[int]:
+    """Floats as options. They travel as the bits of a float32."""
+    return np.array(numbers, np.float32).view(np.uint32).tolist()
+
+
 class UnavailableError(Exception):
     """The kernels cannot run in this process. The message says why."""
 
@@ -34,6 +39,8 @@ class Library:
     instruction_set: str
     # Over how many devices XLA spreads the program that calls them.
     devices: int = 1
+    # Whether what depends on the weights alone is computed once, so that packing them is free.
+    is_frozen: bool = False
 
     def call(
         self,

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -178,6 +178,8 @@ class Graph:
     inputs: list[Value]
     nodes: list[Node]
     outputs: list[Value]
+    # For each value, the layers that can give it. The last is the one among the nodes, if any is.
+    makers: Mapping[Value, Sequence[Node]] = dataclasses.field(default_factory=dict)
 
     def __str__(self) -> str:
         names: dict[Value, str] = {}
@@ -194,12 +196,16 @@ class Graph:
 
     def with_layers(self, layers: Iterable[Node]) -> "Graph":
         """The same function, with each layer in the place of the equations that only it needs."""
-        makers = {value: layer for layer in layers for value in layer.outputs}
+        choices: dict[Value, list[Node]] = {}
+        for layer in layers:
+            for value in layer.outputs:
+                choices.setdefault(value, []).append(layer)
+        makers = {value: each[-1] for value, each in choices.items()}
         nodes = []
         for node in self.nodes:
             node = next((makers[value] for value in node.outputs if value in makers), node)
             nodes += [*(makers[value] for value in node.inputs if value in makers), node]
-        graph = Graph(self.inputs, list(dict.fromkeys(nodes)), self.outputs)
+        graph = Graph(self.inputs, list(dict.fromkeys(nodes)), self.outputs, choices)
         graph.prune(keep_effects=True)
         return graph
 
@@ -278,6 +284,14 @@ class Graph:
         """The equation that reads a value, for each value that is read just once."""
         returned = set(self.outputs)
         return {v: n[0] for v, n in self.readers().items() if len(n) == 1 and v not in returned}
+
+
+def reshaped(like: Node, value: Value, shape: tuple[int, ...]) -> Node:
+    """A new equation, at the place in the source of another."""
+    params = {"new_sizes": shape, "dimensions": None, "sharding": None}
+    node = Node("reshape", jax.lax.reshape_p, params, [value], like.equations)
+    node.add_output(value.aval.update(shape=shape, sharding=value.aval.sharding.update(spec=jax.P())))
+    return node
 
 
 def scan_parts(node: Node, items: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:

@@ -28,8 +28,8 @@ ELEMENTWISE: dict[Any, Callable[..., Any]] = {
     "select_n": lambda index, *cases: np.choose(index.astype(int), cases),
     "integer_pow": lambda x, y: x ** float(y),
 }
-_OF_ENTRIES = {*ELEMENTWISE, "broadcast_in_dim"}
-_OF_ARRAYS = {*_OF_ENTRIES, "iota", "reshape", "transpose", "reduce_sum", "and", "sin"}
+_OF_ENTRIES = {*ELEMENTWISE, "broadcast_in_dim", "and", "add_any"}
+_OF_ARRAYS = {*_OF_ENTRIES, "iota", "reshape", "transpose", "reduce_sum", "sin"}
 
 
 def literal(value: Value) -> float | None:
@@ -63,7 +63,7 @@ def _evaluate(value: Value, known: dict[Value, Any], depth: int, through: Any) -
         is_number = isinstance(value.constant, int | float | np.generic | np.ndarray)
         if is_number and not value.shape and not value.has_type(jnp.complexfloating):
             result = np.asarray(value.constant, np.float64)
-    elif depth and node.name in (_OF_ARRAYS if whole else _OF_ENTRIES):
+    elif depth and (node.name in (_OF_ARRAYS if whole else _OF_ENTRIES) or _is_call(node, through)):
         operands = []
         for operand in node.inputs:
             if (each := _evaluate(operand, known, depth - 1, through)) is None:
@@ -76,6 +76,11 @@ def _evaluate(value: Value, known: dict[Value, Any], depth: int, through: Any) -
     return result
 
 
+def _is_call(node: Node, through: Any) -> bool:
+    """Whether it is a function with a custom derivative, and the caller asks only for its value."""
+    return node.name == "custom_jvp_call" and node.name in through and len(node.outputs) == 1
+
+
 def _compute(node: Node, operands: list[np.ndarray], whole: bool) -> np.ndarray | None:
     name, params, output = node.name, node.params, node.output
     if output.has_type(jnp.integer) and name == "div":
@@ -86,10 +91,15 @@ def _compute(node: Node, operands: list[np.ndarray], whole: bool) -> np.ndarray 
         if output.has_type(jnp.bool_):
             return (result != 0).astype(float)
         return np.trunc(result) if output.has_type(jnp.integer) else result
-    if not whole:
-        return None if operands[0].shape else operands[0]
     if name == "and":
         return operands[0] * operands[1] if output.has_type(jnp.bool_) else None
+    if name == "add_any":
+        return operands[0] + operands[1]
+    if name == "custom_jvp_call":
+        (body,) = node.bodies
+        return entrywise(body.outputs[0], dict(zip(body.inputs, operands, strict=True)))
+    if not whole:
+        return None if operands[0].shape else operands[0]
     if name == "sin":
         return np.sin(operands[0])
     if name == "reduce_sum":

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import jax
 from jax.extend import core
 
-from layerkit._core import versions
+from layerkit._core import dispatch, versions
 from layerkit._graph.graph import Graph, Node, Value
 
 # `accelerate` opens this name scope around its choice between a function and its faster form.
@@ -38,12 +38,13 @@ class Walker:
     Attributes:
       keeps: with `"values"` the graph computes the same values, and is as flat as can be: every
         call is inlined, and effects are dropped. With `"meaning"` it also has the same derivatives,
-        effects and shardings, so only a plain `jit` is inlined.
+        effects and shardings, so only a plain `jit` is inlined. With `"effects"` it is for
+        `freeze`: every call is inlined, a kernel's as it runs on a CPU, and effects stay.
       accelerated: which form of an accelerated function to take.
       keeps_whole: the calls, of layerkit's ops or of `jit`, that stay one equation even so.
     """
 
-    keeps: Literal["values", "meaning"]
+    keeps: Literal["values", "effects", "meaning"]
     accelerated: Literal["original", "faster"] = "original"
     keeps_whole: Callable[[Any], bool] = lambda equation: False
 
@@ -51,7 +52,7 @@ class Walker:
         inputs = [Value(variable.aval) for variable in versions.open_jaxpr(jaxpr)[0].invars]
         graph = Graph(inputs, [], [])
         graph.outputs = self._inline(jaxpr, inputs, calls, graph.nodes)
-        graph.prune(keep_effects=self.keeps == "meaning")
+        graph.prune(keep_effects=self.keeps != "values")
         return graph
 
     def append(
@@ -88,11 +89,13 @@ class Walker:
             faster, original = params["branches"]
             branch = original if self.accelerated == "original" else faster
             return self._inline(branch, inputs[1:], equations, nodes)
+        if name == "layerkit_kernel" and self.keeps == "effects":
+            return self.append(dispatch.frozen_form(**params), inputs, equations, nodes)
         if name == "layerkit_op" and (self.keeps == "meaning" or self.keeps_whole(equation)):
             node.name = params["op"]
         elif name == "jit" and self.keeps == "meaning" and self.keeps_whole(equation):
             pass
-        elif name in _CALLS and (self.keeps == "values" or _is_plain_jit(equation)):
+        elif name in _CALLS and (self.keeps != "meaning" or _is_plain_jit(equation)):
             return self._inline(params[_CALLS[name]], inputs, equations, nodes)
         elif name in _HINTS and self.keeps == "values":
             return inputs
@@ -103,7 +106,7 @@ class Walker:
 
         for variable in equation.outvars:
             node.add_output(variable.aval)
-        for key in (_CONTROL_FLOW if self.keeps == "values" else _BODIES).get(name, ()):
+        for key in {"values": _CONTROL_FLOW, "meaning": _BODIES}.get(self.keeps, {}).get(name, ()):
             jaxprs = params[key] if name == "cond" else [params[key]]
             node.bodies += [self.graph(jaxpr, equations) for jaxpr in jaxprs]
         nodes.append(node)
@@ -130,6 +133,11 @@ def _in_two_steps(broadcast: dict[str, Any]) -> Callable[[jax.Array], jax.Array]
     return lambda x: jax.lax.broadcast_in_dim(
         x.transpose(order), broadcast["shape"], sorted(places)
     )
+
+
+def is_accelerated(node: Node) -> bool:
+    """Whether it comes from an accelerated function."""
+    return any(e.primitive.name == "cond" and _is_accelerated(e) for e in node.equations)
 
 
 def _is_accelerated(cond: Any) -> bool:

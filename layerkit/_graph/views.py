@@ -47,7 +47,7 @@ class View:
         if isinstance(held, View):
             return held
         array = jnp.asarray(held)
-        return View(array, _row_major(array.shape))
+        return View(array, row_major(array.shape))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -132,7 +132,7 @@ class View:
             return self
         order = _by_stride([factor.stride for factor in factors])
         memory = View(self.memory, tuple((factors[index],) for index in order)).array()
-        dense = dict(zip(order, _row_major(memory.shape), strict=True))
+        dense = dict(zip(order, row_major(memory.shape), strict=True))
         each = iter(dense[index][0] for index in range(len(factors)))
         return View(memory, tuple(tuple(itertools.islice(each, len(a))) for a in self.layout))
 
@@ -158,7 +158,7 @@ def as_array(held: Any) -> Any:
     return held.array() if isinstance(held, View) else held
 
 
-def _row_major(shape: Sequence[int]) -> Layout:
+def row_major(shape: Sequence[int]) -> Layout:
     strides = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     return tuple(
         (Factor(n, stride),) if n != 1 else () for n, stride in zip(shape, strides, strict=True)

@@ -81,7 +81,7 @@ def _step_of(model: Model) -> Step:
 
 
 def _compiled(model: Model) -> Step:
-    if isinstance(model, jax.stages.Wrapped):
+    if isinstance(model, jax.stages.Wrapped) or getattr(model, "compiles_itself", False) is True:
         return _step_of(model)
     leaves, tree = jax.tree.flatten(model)
     arrays = [leaf if isinstance(leaf, jax.Array | np.ndarray) else None for leaf in leaves]

@@ -72,6 +72,17 @@ Index InputLayout::list_inputs(const Box& box, Index* offsets) const {
   return list_offsets(box, 0, steps, offsets);
 }
 
+Index InputLayout::list_unpacked_inputs(const Box& box, Index* offsets) const {
+  Extents steps;
+  Index first = 0;
+  for (size_t axis = 0; axis < kAxes; ++axis) {
+    const Axis& along = phase.axes[axis];
+    steps[axis] = along.stride * along.input_pitch;
+    first += along.origin * along.input_pitch + box[axis].first * steps[axis];
+  }
+  return list_offsets(box, first, steps, offsets);
+}
+
 void InputLayout::list_outputs(const Box& box, Index* offsets) const {
   Extents steps;
   Index first = phase.output_offset;

@@ -28,6 +28,8 @@ struct InputLayout {
 
   // Lists, for each output of `box`, the offset of its first input. Returns their number.
   Index list_inputs(const Box& box, Index* offsets) const;
+  // Likewise, in the input array itself.
+  Index list_unpacked_inputs(const Box& box, Index* offsets) const;
   // Lists, for each output of `box`, its offset in the output array.
   void list_outputs(const Box& box, Index* offsets) const;
 

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "conv/direct/boxes.h"
-#include "conv/gemm.h"
+#include "gemm/indirect.h"
 
 namespace layerkit::conv::direct {
 
@@ -13,8 +13,11 @@ namespace layerkit::conv::direct {
 enum class Lanes {
   kOutputs,  // Output channels; an input is broadcast to all.
   kInputs,   // Input channels, where outputs are too few; the lanes are summed at the end.
-  kGroups,   // Groups of one channel each: a depthwise convolution.
+  kGroups,   // Outputs of several narrow groups, each beside its own input: as if depthwise.
 };
+
+// The most output channels in a block.
+constexpr Index kMostBlockOutputs = 128;
 
 struct Panel {
   Range columns;
@@ -25,8 +28,8 @@ struct Panel {
 };
 
 struct ChannelLayout {
-  // The most groups of a depthwise convolution in a block.
-  static constexpr Index kBlockGroups = 64;
+  // With Lanes::kGroups: the most outputs in a block, and the most inputs of a group.
+  static constexpr Index kBlockGroups = 64, kMostGroupInputs = 8;
 
   // A block gets at most so many channels.
   ChannelLayout(const Channels& channels, Lanes lanes, Index most_inputs, Index most_outputs);
@@ -36,7 +39,7 @@ struct ChannelLayout {
   Index outputs_per_column() const { return lanes == Lanes::kInputs ? 1 : kLanes; }
 
   Index terms_per_tap(const ChannelBlock& block) const {
-    return lanes == Lanes::kGroups ? 1 : ceil_div(block.inputs.size(), inputs_per_term());
+    return lanes == Lanes::kGroups ? channels.inputs : ceil_div(block.inputs.size(), inputs_per_term());
   }
   Index columns(const ChannelBlock& block) const {
     return ceil_div(block.outputs.size(), outputs_per_column());
@@ -47,12 +50,17 @@ struct ChannelLayout {
     return lanes == Lanes::kGroups ? columns(block) : panel_count(columns(block));
   }
   Panel panel(const ChannelBlock& block, Index index) const {
-    const Range own = part_of(columns(block), panels(block), index);
+    return panels(block, {index, index + 1});
+  }
+  // Some neighbours, as one.
+  Panel panels(const ChannelBlock& block, Range indices) const {
+    const Index count = panels(block), all = columns(block);
+    const Range own{all * indices.first / count, all * indices.end / count};
     const auto channel = [&](Index column) {
       return std::min(block.outputs.first + column * outputs_per_column(), block.outputs.end);
     };
     return {
-        own, {channel(own.first), channel(own.end)}, lanes == Lanes::kGroups ? index * kLanes : 0};
+        own, {channel(own.first), channel(own.end)}, lanes == Lanes::kGroups ? own.first * kLanes : 0};
   }
 
   // About how many register tiles it takes to multiply so many rows by all of a block's panels.
@@ -63,14 +71,16 @@ struct ChannelLayout {
   // Lists each term's offset in the packed inputs. Returns their number.
   Index list_terms(const InputLayout& input, const ChannelBlock& block, Index* offsets) const;
 
-  void multiply_into(const Gemm& gemm, const Panel& panel, float* sums, bool add) const {
+  void multiply_into(const Gemm& gemm, const Panel& panel, Matrix sums, bool add) const {
     is_lanewise() ? multiply_lanewise_into(gemm, panel.columns.size(), sums, add)
-                  : conv::multiply_into(gemm, panel.columns.size(), sums, add);
+                  : layerkit::multiply_into(gemm, panel.columns.size(), sums, add);
   }
 
   // With Lanes::kGroups, the groups are restated as the outputs of one group.
   Channels channels;
   Lanes lanes;
+  // Of one group, before that.
+  Index group_outputs;
   std::vector<ChannelBlock> blocks;
   // The floats of a voxel in the packed inputs.
   Index voxel_pitch = 0;

@@ -5,8 +5,9 @@
 //       phase                packs the box's inputs, which stay in the second-level cache
 //         channel block
 //           K block of terms packs its weights, unless they are shared
-//             panel          stays in the first-level cache while every row of the box passes
+//             panels         stay in the first-level cache while every row of the box passes
 //               GEMM         adds to the partial sums; the last K block stores the outputs
+#include "conv/direct/depthwise.h"
 #include "conv/direct/pack.h"
 #include "scratch.h"
 
@@ -15,6 +16,8 @@ namespace {
 
 // So many rows are multiplied and then stored, while their sums are in the first-level cache.
 constexpr Index kStoredRows = 24;
+// So many floats of shared weights stay in the second-level cache from box to box.
+constexpr Index kCachedWeights = 32 << 10;
 
 // The rows of a box for which some terms read more than the padding before and behind the volume.
 // On two planes, that is two thirds of the work.
@@ -29,16 +32,16 @@ Range rows_reached(const PhaseTerms& phase, const Box& box, Range terms) {
   return {planes.first * plane, planes.end * plane};
 }
 
+WeightBlock weight_block(const Plan& plan, const PhaseTerms& phase, Index block, Index k_block) {
+  return {plan.layout, phase.input, plan.layout.blocks[block], phase.k_block(k_block)};
+}
+
 class Forward {
  public:
-  Forward(const Plan& plan, const Arrays& arrays, const Workers& workers)
-      : plan_(plan), arrays_(arrays), workers_(workers) {}
+  Forward(const Plan& plan, const Arrays& arrays, const float* shared, const Workers& workers)
+      : plan_(plan), arrays_(arrays), shared_(shared), workers_(workers) {}
 
   void run() const {
-    const Index blocks = layout_.blocks.size();
-    workers_.parallel_for(is_local_ ? 0 : blocks * plan_.phases.size(), [&](Index task, Index) {
-      pack_shared_weights(plan_.phases[task / blocks], task % blocks);
-    });
     workers_.parallel_for(plan_.tasks(), [&](Index index, Index worker) {
       const Plan::Task task = plan_.task(index);
       for (Index box = task.boxes.first; box < task.boxes.end; ++box) run_box(task, box, worker);
@@ -47,68 +50,58 @@ class Forward {
   }
 
  private:
-  // One phase of one box, for one channel block.
+  // One phase of one box, for one channel block. `blocks_end` is that of its task.
   struct Job {
     const PhaseTerms& phase;
     const Box& box;
-    Index block, worker, rows;
+    Index block, blocks_end, worker, rows;
   };
 
   void run_box(const Plan::Task& task, Index index, Index worker) const {
-    const Range inputs = layout_.blocks[task.blocks.first].inputs;
+    const ChannelBlock& first = layout_.blocks[task.blocks.first];
     // While this box is multiplied, fetch the next one's inputs.
     PrefetchQueue queue(queues_.part(worker));
-    if (!is_local_ && index + 1 < task.boxes.end) {
+    if (shared_ && index + 1 < task.boxes.end) {
       const InputLayout& input = plan_.phases[0].input;
-      enqueue_inputs(input, arrays_.input, plan_.boxes.box(index + 1, input.phase), inputs, queue);
-      queue.spread_over(
-          plan_.k_blocks * task.blocks.size() *
-          layout_.register_tiles(layout_.blocks[task.blocks.first], most_rows_ - kRowSlack));
+      enqueue_inputs(input, arrays_.input, plan_.boxes.box(index + 1, input.phase), first.inputs,
+                     queue);
+      queue.spread_over(plan_.k_blocks * task.blocks.size() *
+                        layout_.register_tiles(first, most_rows_ - kLineSlack));
     }
+    // A thread's next task often has other outputs of the same inputs.
+    const std::array<Index, 3> inputs{index, first.inputs.first, first.inputs.end};
+    const bool are_packed = std::exchange(packed_last_[worker], inputs) == inputs &&
+                            plan_.phases.size() == 1 && layout_.lanes != Lanes::kGroups;
     for (const PhaseTerms& phase : plan_.phases) {
       const Box box = plan_.boxes.box(index, phase.input.phase);
       const Index rows = list_rows(phase.input, box, worker);
-      if (!phase.has_inputs_of_last) {
-        pack_inputs(phase.input, arrays_.input, box, inputs, packed_inputs_.part(worker));
+      if (!in_place_ && !are_packed && !phase.has_inputs_of_last) {
+        pack_inputs(layout_, phase.input, arrays_.input, box, first, packed_inputs_.part(worker));
       }
-      for (Index block = task.blocks.first; block < task.blocks.end; ++block) {
+      for (Index block = task.blocks.first; rows > 0 && block < task.blocks.end; ++block) {
         for (Index k_block = 0; k_block < phase.k_blocks; ++k_block) {
-          multiply_k_block({phase, box, block, worker, rows}, k_block, queue);
+          multiply_k_block({phase, box, block, task.blocks.end, worker, rows}, k_block, queue);
         }
       }
     }
   }
 
-  WeightBlock weight_block(const PhaseTerms& phase, Index block, Index k_block) const {
-    return {layout_, phase.input, layout_.blocks[block], phase.k_block(k_block)};
-  }
-
-  float* shared_weights(const PhaseTerms& phase, Index block, Range terms) const {
-    return packed_weights_.part(block) + (phase.first + terms.first) * row_floats_;
-  }
-
-  void pack_shared_weights(const PhaseTerms& phase, Index block) const {
-    for (Index k_block = 0; k_block < phase.k_blocks; ++k_block) {
-      const WeightBlock weights = weight_block(phase, block, k_block);
-      pack_weights(weights, arrays_.weights, shared_weights(phase, block, weights.terms));
-    }
-  }
-
   // Also queues the weights of the next K block.
   const float* pack_local_weights(const Job& job, Index k_block, PrefetchQueue& queue) const {
-    float* packed = packed_weights_.part(job.worker);
-    pack_weights(weight_block(job.phase, job.block, k_block), arrays_.weights, packed);
-    if (k_block + 1 < job.phase.k_blocks) {
-      enqueue_weights(weight_block(job.phase, job.block, k_block + 1), arrays_.weights, queue);
+    float* packed = local_weights_.part(job.worker);
+    pack_weights(weight_block(plan_, job.phase, job.block, k_block), arrays_.weights, packed);
+    const bool is_last = k_block + 1 == job.phase.k_blocks;
+    if (job.block + is_last < job.blocks_end) {
+      enqueue_weights(weight_block(plan_, job.phase, job.block + is_last, is_last ? 0 : k_block + 1),
+                      arrays_.weights, queue);
     }
     return packed;
   }
 
   Index list_rows(const InputLayout& input, const Box& box, Index worker) const {
-    const Index rows = input.list_inputs(box, input_rows_.part(worker));
+    Index* const rows = input_rows_.part(worker);
     input.list_outputs(box, output_rows_.part(worker));
-    pad_rows(input_rows_.part(worker), rows);
-    return rows;
+    return in_place_ ? input.list_unpacked_inputs(box, rows) : input.list_inputs(box, rows);
   }
 
   void multiply_k_block(const Job& job, Index k_block, PrefetchQueue& queue) const {
@@ -118,77 +111,123 @@ class Forward {
     // The first and the last K block must write every row.
     const Range rows =
         is_first || is_last ? Range{0, job.rows} : rows_reached(job.phase, job.box, terms);
-    if (is_local_) queue = PrefetchQueue(queues_.part(job.worker));
-    const float* weights = is_local_ ? pack_local_weights(job, k_block, queue)
-                                     : shared_weights(job.phase, job.block, terms);
-    if (is_local_) queue.spread_over(layout_.register_tiles(block, rows.size()));
+    if (!shared_) queue = PrefetchQueue(queues_.part(job.worker));
+    const float* weights = shared_ ? shared_ + plan_.weights_offset(job.phase, job.block, terms)
+                                   : pack_local_weights(job, k_block, queue);
+    if (!shared_) queue.spread_over(layout_.register_tiles(block, rows.size()));
+    const float* inputs = in_place_ ? in_place_ + block.inputs.first : packed_inputs_.part(job.worker);
+    const Gemm gemm{inputs,       input_rows_.part(job.worker) + rows.first,
+                    rows.size(),  job.phase.offsets.data() + terms.first,
+                    terms.size(), weights,
+                    &queue};
 
-    for (Index index = 0, panels = layout_.panels(block); index < panels; ++index) {
-      const Panel panel = layout_.panel(block, index);
-      const Index vectors = panel.columns.size();
-      const Gemm gemm{packed_inputs_.part(job.worker) + panel.input_channel,
-                      input_rows_.part(job.worker) + rows.first,
-                      rows.size(),
-                      job.phase.offsets.data() + terms.first,
-                      terms.size(),
-                      weights + panel.columns.first * terms.size() * kLanes,
-                      &queue};
-      float* sums = partial_sums_.part(job.worker) + panel.columns.first * most_rows_ * kLanes;
+    // Panels of few terms go together, so that their outputs are stored in longer runs.
+    const Index panels = layout_.panels(block);
+    const bool is_whole = is_first && is_last && layout_.lanes != Lanes::kInputs;
+    const Index together = is_whole ? PhaseTerms::kBlockTerms / std::max<Index>(terms.size(), 1) : 1;
+    for (Index index = 0; index < panels; index += together) {
+      const Range own{index, std::min(index + together, panels)};
+      const Range columns = layout_.panels(block, own).columns;
+      if (shared_ && plan_.shared_weights_size() > kCachedWeights) {
+        queue.put_first(weights + columns.end * terms.size() * kLanes,
+                        columns.size() * terms.size() * kLanes,
+                        own.size() * rows.size() / kUsualRegisterRows);
+      }
+      const Matrix sums{partial_sums_.part(job.worker) +
+                            (is_whole ? 0 : columns.first * most_rows_ * kLanes),
+                        columns.size() * kLanes};
       if (is_last) {
-        multiply_and_store(gemm, panel, sums, !is_first, output_rows_.part(job.worker));
+        multiply_and_store(job, gemm, own, sums, !is_first);
       } else {
-        layout_.multiply_into(gemm, panel, sums + rows.first * vectors * kLanes, !is_first);
+        const Panel panel = layout_.panel(block, index);
+        layout_.multiply_into(of_panel(gemm, panel), panel, sums.from(rows.first), !is_first);
       }
     }
   }
 
-  void multiply_and_store(Gemm gemm, const Panel& panel, float* sums, bool add,
-                          const Index* outputs) const {
-    const Index vectors = panel.columns.size(), pitch = vectors * kLanes;
+  static Gemm of_panel(Gemm gemm, const Panel& panel) {
+    gemm.a += panel.input_channel;
+    gemm.b += panel.columns.first * gemm.step_count * kLanes;
+    return gemm;
+  }
+
+  void multiply_and_store(const Job& job, Gemm gemm, Range panels, Matrix sums, bool add) const {
+    const ChannelBlock& block = layout_.blocks[job.block];
     const VoxelWriter& output = arrays_.output;
-    for (Index left = gemm.row_count; left > 0; left -= kStoredRows) {
-      gemm.row_count = std::min(left, kStoredRows);
-      for (Index row = 0; output.reads() && row < gemm.row_count; ++row) {
-        for (Index at = panel.outputs.first; at < panel.outputs.end; at += kLineFloats) {
-          __builtin_prefetch(output.address(outputs[row] + at));
+    const Index* outputs = output_rows_.part(job.worker);
+    const bool in_lines = slides(layout_, job.phase.input.phase);
+    const Index line = job.box[3].size();
+    const Index at_once = in_lines ? round_up(kStoredRows, line) : kStoredRows;
+    Panel each[kMostBlockOutputs / kLanes];
+    for (Index index = 0; index < panels.size(); ++index) {
+      each[index] = layout_.panel(block, panels.first + index);
+    }
+    const Panel all = layout_.panels(block, panels);
+
+    for (Index left = gemm.row_count; left > 0; left -= gemm.row_count) {
+      // A few last rows would make a low tile.
+      gemm.row_count = left < at_once + kUsualRegisterRows ? left : at_once;
+      for (const Panel* panel = each; panel < each + panels.size(); ++panel) {
+        for (Index at = round_up(panel->outputs.first - all.outputs.first, kLineFloats) +
+                        all.outputs.first;
+             output.reads() && at < panel->outputs.end; at += kLineFloats) {
+          for (Index row = 0; row < gemm.row_count; ++row) {
+            __builtin_prefetch(output.address(outputs[row] + at));
+          }
         }
+        const Matrix own = sums.from(0, panel->columns.first - all.columns.first);
+        in_lines ? multiply_lines(of_panel(gemm, *panel), job.phase.input, line, own)
+                 : layout_.multiply_into(of_panel(gemm, *panel), *panel, own, add);
       }
-      layout_.multiply_into(gemm, panel, sums, add);
       for (Index row = 0; layout_.lanes == Lanes::kInputs && row < gemm.row_count; ++row) {
-        float* own = sums + row * pitch;
-        for (Index v = 0; v < vectors; ++v) own[v] = sum_lanes(load(own + v * kLanes));
+        float* own = sums.row(row);
+        for (Index v = 0; v < all.columns.size(); ++v) own[v] = sum_lanes(load(own + v * kLanes));
       }
-      output.write(outputs, gemm.row_count, panel.outputs, sums, pitch);
-      gemm.rows += kStoredRows, outputs += kStoredRows;
-      if (add) sums += kStoredRows * pitch;
+      output.write(outputs, gemm.row_count, all.outputs, sums.data, sums.pitch);
+      gemm.rows += gemm.row_count, outputs += gemm.row_count;
+      if (add) sums = sums.from(gemm.row_count);
     }
   }
 
   const Plan& plan_;
   const Arrays& arrays_;
+  // Null if the weights are local.
+  const float* const shared_;
   const Workers& workers_;
   const ChannelLayout& layout_ = plan_.layout;
-  const bool is_local_ = plan_.packing == WeightPacking::kLocal;
+  const float* const in_place_ = plan_.may_read_in_place ? arrays_.input.in_place() : nullptr;
   const Index threads_ = workers_.count(plan_.tasks());
-  const Index most_rows_ = volume(plan_.boxes.extents()) + kRowSlack;
+  const Index most_rows_ = volume(plan_.boxes.extents()) + kLineSlack;
   // Of one term's weights, or one output's sums, in all panels.
   const Index row_floats_ = layout_.most_columns * kLanes;
 
-  // Local: one K block for each worker. Shared: all terms for each channel block.
-  const Scratch<> packed_weights_{
-      (is_local_ ? PhaseTerms::kBlockTerms : plan_.all_terms) * row_floats_,
-      is_local_ ? threads_ : Index(layout_.blocks.size())};
   // One part for each worker.
-  const Scratch<> packed_inputs_{plan_.packed_input_size + kLanes, threads_};
+  const Scratch<> local_weights_{shared_ ? 0 : PhaseTerms::kBlockTerms * row_floats_, threads_};
+  const Scratch<> packed_inputs_{
+      in_place_ ? 0 : plan_.packed_input_size + kLineSlack * layout_.voxel_pitch, threads_};
   const Scratch<> partial_sums_{most_rows_ * row_floats_, threads_};
   const Scratch<Index> input_rows_{most_rows_, threads_}, output_rows_{most_rows_, threads_};
-  const Scratch<PrefetchQueue::Entry> queues_{PrefetchQueue::kCapacity, threads_};
+  const Scratch<PrefetchQueue::Entry> queues_{PrefetchQueue::kRoom, threads_};
+  // The box and the channels that each worker has packed.
+  mutable std::vector<std::array<Index, 3>> packed_last_{size_t(threads_), {-1, 0, 0}};
 };
 
 }  // namespace
 
-void run(const Plan& plan, const Arrays& arrays, const Workers& workers) {
-  Forward(plan, arrays, workers).run();
+void pack_shared_weights(const Plan& plan, const WeightReader& weights, float* packed,
+                         const Workers& workers) {
+  const Index blocks = plan.layout.blocks.size();
+  workers.parallel_for(blocks * plan.phases.size(), [&](Index task, Index) {
+    const PhaseTerms& phase = plan.phases[task / blocks];
+    for (Index k_block = 0; k_block < phase.k_blocks; ++k_block) {
+      const WeightBlock block = weight_block(plan, phase, task % blocks, k_block);
+      pack_weights(block, weights, packed + plan.weights_offset(phase, task % blocks, block.terms));
+    }
+  });
+}
+
+void run(const Plan& plan, const Arrays& arrays, const float* shared, const Workers& workers) {
+  Forward(plan, arrays, shared, workers).run();
 }
 
 }  // namespace layerkit::conv::direct

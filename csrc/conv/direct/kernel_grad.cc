@@ -34,7 +34,7 @@ class KernelGradient {
     const Range boxes = part_of(plan_.boxes.count(), plan_.slices, slice);
     for (Index index = boxes.first; index < boxes.end; ++index) {
       const Box box = plan_.boxes.box(index, input_.phase);
-      pack_inputs(input_, arrays_.input, box, block.inputs, packed_inputs_.part(worker));
+      pack_inputs(layout_, input_, arrays_.input, box, block, packed_inputs_.part(worker));
       // While this box is multiplied, fetch the next one, or else where the sums will go.
       PrefetchQueue queue(queues_.part(worker));
       if (index + 1 < boxes.end) {
@@ -73,7 +73,7 @@ class KernelGradient {
                         packed,
                         &queue};
         float* sums = sums_.part(worker) + panel.columns.first * panel_rows_ * kLanes;
-        layout_.multiply_into(gemm, panel, sums, !is_first || k_block > 0);
+        layout_.multiply_into(gemm, panel, {sums, panel.columns.size() * kLanes}, !is_first || k_block > 0);
       }
     }
   }
@@ -95,7 +95,7 @@ class KernelGradient {
   const Scratch<> sums_{panel_rows_ * layout_.most_columns * kLanes, threads_};
   const Scratch<Index> term_rows_{panel_rows_, threads_};
   const Scratch<Index> input_steps_{most_voxels_, threads_}, output_steps_{most_voxels_, threads_};
-  const Scratch<PrefetchQueue::Entry> queues_{PrefetchQueue::kCapacity, threads_};
+  const Scratch<PrefetchQueue::Entry> queues_{PrefetchQueue::kRoom, threads_};
 };
 
 }  // namespace

@@ -43,6 +43,42 @@ void pack_axis(const InputLayout& layout, const VoxelReader& input, Index offset
   }
 }
 
+// Rearranges each packed voxel as [input of a group][output], so that a lane meets its own group.
+void spread_groups(const ChannelLayout& layout, const ChannelBlock& block, float* packed,
+                   Index size) {
+  constexpr Index kMostVectors =
+      std::max(ChannelLayout::kBlockGroups / kLanes, ChannelLayout::kMostGroupInputs);
+  const Index inputs = layout.channels.inputs, columns = block.output_vectors();
+  const Index vectors = inputs * columns;
+  // Which float of a voxel each lane takes. They ascend, so the first and the last bound them.
+  IntVec sources[kMostVectors];
+  Range spans[kMostVectors];
+  for (Index vector = 0; vector < vectors; ++vector) {
+    for (Index lane = 0; lane < kLanes; ++lane) {
+      const Index output = std::min(block.outputs.first + vector % columns * kLanes + lane,
+                                    block.outputs.end - 1);
+      sources[vector][lane] =
+          output / layout.group_outputs * inputs + vector / columns - block.inputs.first;
+    }
+    spans[vector] = {sources[vector][0] / kLanes, sources[vector][kLanes - 1] / kLanes + 1};
+  }
+  const Index pitch = layout.voxel_pitch;
+  for (float* const end = packed + size; packed < end; packed += pitch) {
+    Vec results[kMostVectors];
+    for (Index vector = 0; vector < vectors; ++vector) {
+      const IntVec source = sources[vector];
+      Vec result = permuted(load(packed + spans[vector].first * kLanes), source);
+      for (Index from = spans[vector].first + 1; from < spans[vector].end; ++from) {
+        const Vec later = permuted(load(packed + from * kLanes), source);
+        result = source >= int32_t(from * kLanes) ? later : result;
+      }
+      results[vector] = result;
+    }
+    float* to = packed;
+    for (Index vector = 0; vector < vectors; ++vector) store(advance(to, kLanes), results[vector]);
+  }
+}
+
 // Calls body(offset of its weights, its own terms, their place in the block) for each tap.
 template <typename Body>
 void for_each_tap(const WeightBlock& block, const Body& body) {
@@ -102,9 +138,12 @@ void enqueue_voxels(const Volume& volume, Index offset, const Phase& phase, Inde
 
 }  // namespace
 
-void pack_inputs(const InputLayout& layout, const VoxelReader& input, const Box& box,
-                 Range channels, float* packed) {
-  pack_axis<0>(layout, input, 0, box, channels, packed);
+void pack_inputs(const ChannelLayout& channels, const InputLayout& layout, const VoxelReader& input,
+                 const Box& box, const ChannelBlock& block, float* packed) {
+  pack_axis<0>(layout, input, 0, box, block.inputs, packed);
+  if (channels.lanes == Lanes::kGroups && channels.channels.inputs * channels.group_outputs > 1) {
+    spread_groups(channels, block, packed, layout.size());
+  }
 }
 
 void pack_output_gradient(const ChannelLayout& layout, Range channels, const VoxelReader& gradient,
@@ -159,7 +198,7 @@ void enqueue_output_gradient(const Phase& phase, const VoxelReader& gradient, co
 template <typename Weights>
 void enqueue_weights(const WeightBlock& block, const Weights& weights, PrefetchQueue& queue) {
   const Channels& channels = block.layout.channels;
-  const Index per_term = block.layout.inputs_per_term();
+  const Index per_term = block.layout.lanes == Lanes::kInputs ? kLanes : 1;
   for_each_tap(block, [&](Index offset, Range own, Index) {
     const Index first = own.first * per_term, end = std::min(own.end * per_term, channels.inputs);
     queue.add_matrix(weights, offset + first * channels.input_pitch, end - first,

@@ -5,25 +5,44 @@ namespace {
 
 // The most outputs in a box. Their sums stay in the second-level cache.
 constexpr Index kBoxOutputs = 1024, kGradientBoxOutputs = 512;
-// The most output channels in a block: whole panels.
-constexpr Index kBlockOutputs = 128;
 // So many tasks for each thread even out their loads.
 constexpr Index kTasksPerThread = 4;
 // Weights that serve no more boxes than this are packed locally.
-constexpr Index kFewBoxes = 8;
+constexpr Index kFewBoxes = 2;
 // Enough terms in a kernel gradient's channel block to repay packing the output's gradient.
 constexpr Index kGradientBlockTerms = 384;
 
 double cost_per_output(const Channels& channels, Index taps, Lanes lanes) {
   // Summing the lanes of a vector, and the slowing of a GEMM with a load for each multiply-add.
   constexpr double kLaneSum = 10, kLoadBound = 1.15;
-  if (lanes == Lanes::kGroups) return kLoadBound * taps * ceil_div(channels.groups, kLanes);
+  if (lanes == Lanes::kGroups) {
+ return kLoadBound * taps * channels.inputs * ceil_div(channels.groups * channels.outputs, kLanes);
+}
   if (lanes == Lanes::kInputs) {
     return channels.groups * channels.outputs *
            (kLoadBound * taps * ceil_div(channels.inputs, kLanes) + kLaneSum);
   }
   const Index vectors = ceil_div(channels.outputs, kLanes);
   return channels.groups * taps * channels.inputs * (vectors == 1 ? kLoadBound : vectors);
+}
+
+// Few outputs make few boxes, so the tasks must come from the channels.
+Index block_outputs(const Channels& channels, Index outputs) {
+  constexpr Index kFewOutputs = 512, kEnoughBlocks = 8, kUnit = kMostPanelVectors / 2 * 2 * kLanes;
+  if (outputs > kFewOutputs) return kMostBlockOutputs;
+  return std::clamp(round_up(channels.groups * channels.outputs / kEnoughBlocks, kUnit),
+                    std::min(2 * kUnit, Index{64}), kMostBlockOutputs);
+}
+
+// One tap that never meets the padding. Rows a multiple of 4 KiB apart would share a set of the
+// first-level cache.
+bool is_pointwise(const Phase& phase) {
+  const auto is_inside = [](const Axis& axis) {
+    return axis.taps == 1 &&
+           inside(axis.origin, axis.stride, axis.outputs, axis.input_size).size() == axis.outputs;
+  };
+  return std::all_of(phase.axes.begin(), phase.axes.end(), is_inside) &&
+         phase.axes[3].input_pitch * phase.axes[3].stride % 1024 != 0;
 }
 
 bool read_alike(const Phase& first, const Phase& second) {
@@ -36,25 +55,29 @@ bool read_alike(const Phase& first, const Phase& second) {
 }  // namespace
 
 std::vector<Lanes> candidates(const Channels& channels, Index taps) {
-  if (channels.inputs == 1 && channels.outputs == 1 && channels.groups > 1) {
-    return {Lanes::kGroups, Lanes::kOutputs, Lanes::kInputs};
+  std::vector<Lanes> found{Lanes::kOutputs, Lanes::kInputs};
+  // The weights of all groups must be the columns of one matrix.
+  const bool are_even =
+      channels.outputs == 1 || channels.group_pitch == channels.outputs * channels.output_pitch;
+  if (channels.groups > 1 && are_even && channels.outputs < kLanes &&
+      channels.inputs <= ChannelLayout::kMostGroupInputs) {
+    found.insert(found.begin(), Lanes::kGroups);
   }
-  if (cost_per_output(channels, taps, Lanes::kInputs) <
-      cost_per_output(channels, taps, Lanes::kOutputs)) {
-    return {Lanes::kInputs, Lanes::kOutputs};
-  }
-  return {Lanes::kOutputs, Lanes::kInputs};
+  std::stable_sort(found.begin(), found.end(), [&](Lanes a, Lanes b) {
+    return cost_per_output(channels, taps, a) < cost_per_output(channels, taps, b);
+  });
+  return found;
 }
 
-double cost(const Channels& channels, const Phase& phase, Lanes lanes) {
+double cost(const Channels& channels, const Phase& phase, Lanes lanes, bool are_weights_kept) {
   // Packing a vector of weights costs about as much as so many outputs.
   constexpr double kPacking = 30;
-  return (phase.outputs() + kPacking) * cost_per_output(channels, phase.taps(), lanes);
+  return (phase.outputs() + (are_weights_kept ? kKeptWeightCost : kPacking)) * cost_per_output(channels, phase.taps(), lanes);
 }
 
-Plan::Plan(const Channels& channels, const std::vector<Phase>& given_phases, Lanes lanes,
+Plan::Plan(const Channels& channels, const std::vector<Phase>& given_phases, Lanes lanes, Index outputs,
            Index threads, std::optional<WeightPacking> forced_packing)
-    : layout(channels, lanes, channels.inputs, kBlockOutputs),
+    : layout(channels, lanes, channels.inputs, block_outputs(channels, outputs)),
       boxes(given_phases, layout.voxel_pitch, kBoxOutputs,
             ceil_div(kTasksPerThread * threads, layout.blocks.size())),
       packing(forced_packing.value_or(boxes.count() <= kFewBoxes ? WeightPacking::kLocal
@@ -71,6 +94,7 @@ Plan::Plan(const Channels& channels, const std::vector<Phase>& given_phases, Lan
     all_terms += terms;
     k_blocks += blocks;
   }
+  may_read_in_place = lanes == Lanes::kOutputs && std::all_of(given_phases.begin(), given_phases.end(), is_pointwise);
   // Channel blocks share their packed inputs, unless the boxes alone make too few tasks.
   const Index sets = layout.lanes == Lanes::kGroups ? layout.blocks.size() : channels.groups;
   const Index per_set = layout.blocks.size() / sets;
@@ -85,7 +109,7 @@ Plan::Plan(const Channels& channels, const std::vector<Phase>& given_phases, Lan
 
 GradientPlan::GradientPlan(const Channels& channels, const Phase& phase, Lanes lanes)
     : layout(channels, lanes, round_up(ceil_div(kGradientBlockTerms, phase.taps()), kLineFloats),
-             kBlockOutputs),
+             kMostBlockOutputs),
       boxes({phase}, layout.voxel_pitch, kGradientBoxOutputs, 1),
       input(phase, boxes.extents(), layout.voxel_pitch),
       slices(count_slices(layout.blocks.size(),

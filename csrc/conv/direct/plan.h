@@ -11,7 +11,7 @@ namespace layerkit::conv::direct {
 std::vector<Lanes> candidates(const Channels& channels, Index taps);
 
 // In vector multiply-adds.
-double cost(const Channels& channels, const Phase& phase, Lanes lanes);
+double cost(const Channels& channels, const Phase& phase, Lanes lanes, bool are_weights_kept);
 
 // The K of one phase's GEMM: its terms, which are the same for every channel block.
 struct PhaseTerms {
@@ -33,7 +33,8 @@ struct PhaseTerms {
 
 // A task is a range of boxes and a range of channel blocks with the same inputs, in all phases.
 struct Plan {
-  Plan(const Channels& channels, const std::vector<Phase>& phases, Lanes lanes, Index threads,
+  // The channel blocks are chosen as if a phase had so many `outputs`.
+  Plan(const Channels& channels, const std::vector<Phase>& phases, Lanes lanes, Index outputs, Index threads,
        std::optional<WeightPacking> forced_packing);
 
   struct Task {
@@ -42,6 +43,14 @@ struct Plan {
   Index tasks() const { return box_ranges.size() * block_ranges.size(); }
   Task task(Index index) const {
     return {box_ranges[index / block_ranges.size()], block_ranges[index % block_ranges.size()]};
+  }
+
+  // Shared weights are [channel block][K block][panel]. The threads have no say in that.
+  Index shared_weights_size() const {
+    return layout.blocks.size() * all_terms * layout.most_columns * kLanes;
+  }
+  Index weights_offset(const PhaseTerms& phase, Index block, Range terms) const {
+    return (block * all_terms + phase.first + terms.first) * layout.most_columns * kLanes;
   }
 
   ChannelLayout layout;
@@ -53,6 +62,8 @@ struct Plan {
   Index all_terms = 0, k_blocks = 0;
   // In floats, for the phase that needs most.
   Index packed_input_size = 0;
+  // Whether the GEMM can do without packed inputs, if they are plain floats.
+  bool may_read_in_place;
 };
 
 // A task is one slice of the boxes and one channel block.
@@ -71,7 +82,9 @@ struct GradientPlan {
   Index slices;
 };
 
-void run(const Plan& plan, const Arrays& arrays, const Workers& workers);
+void pack_shared_weights(const Plan& plan, const WeightReader& weights, float* packed, const Workers& workers);
+// `shared` is null if the weights are local.
+void run(const Plan& plan, const Arrays& arrays, const float* shared, const Workers& workers);
 void run(const GradientPlan& plan, const GradientArrays& arrays, const Workers& workers);
 
 }  // namespace layerkit::conv::direct

@@ -7,7 +7,7 @@
 //           point one GEMM; the weights stream past in the order in which they are packed
 //         tile    transforms the sums back, and stores the outputs
 
-#include "conv/gemm.h"
+#include "gemm/indirect.h"
 #include "conv/winograd/pack.h"
 #include "conv/winograd/prefetch.h"
 
@@ -16,6 +16,9 @@ namespace {
 
 // Shared inputs are transformed by tasks of so many channels.
 constexpr Index kTaskChannels = 64;
+
+// So many floats of shared weights stay in the second-level cache from block to block.
+constexpr Index kCachedWeights = 64 << 10;
 
 // Rows of a tile block, and the taps of the untiled axis at which they read more than padding.
 struct Submatrix {
@@ -43,19 +46,12 @@ Index list_submatrices(const Axis& untiled, const TileBlock& block, Submatrix* l
 
 class Forward {
  public:
-  Forward(const Plan& plan, const Arrays& arrays, const Workers& workers)
-      : plan_(plan), arrays_(arrays), workers_(workers) {
+  Forward(const Plan& plan, const Arrays& arrays, const float* shared, const Workers& workers)
+      : plan_(plan), arrays_(arrays), shared_(shared), workers_(workers) {
     inputs_.list_terms(plan.channels.inputs, term_steps_.part());
   }
 
   std::vector<Range> run() const {
-    const Index taps = tiling_.untiled.taps;
-    workers_.parallel_for(is_local_ ? 0 : plan_.panels.size() * taps, [&](Index task, Index) {
-      const WeightBlock block = weight_block(task / taps, part_of(terms_, taps, task % taps));
-      const Index first = block.terms.first * block.panel.output_vectors() * kLanes;
-      pack_weights(block, arrays_.weights, packed_weights_.part(task / taps) + first,
-                   weight_pitch_);
-    });
     if (plan_.shares_inputs) pack_all_inputs();
     workers_.parallel_for(plan_.tasks(), [&](Index index, Index worker) {
       const Plan::Task task = plan_.task(index);
@@ -120,10 +116,12 @@ class Forward {
       const Index vectors = panel.output_vectors();
       for (Index k_block = 0; k_block < plan_.k_blocks; ++k_block) {
         const Range terms = plan_.k_block(k_block);
-        float* weights = packed_weights_.part(is_local_ ? worker : number);
         if (is_local_) {
-          pack_weights(weight_block(number, terms), arrays_.weights, weights, weight_pitch_);
+          pack_weights(weight_block(number, terms), arrays_.weights, local_weights_.part(worker),
+                       weight_pitch_);
         }
+        const float* weights =
+            is_local_ ? local_weights_.part(worker) : shared_ + number * plan_.panel_size();
         PrefetchQueue queue = enqueue_next(task, index, number, k_block, worker);
         queue.spread_over(scheme_.size() * ceil_div(block.rows(), register_rows(vectors)));
         multiply_points(weights, terms, vectors, submatrices, queue, part, worker);
@@ -165,6 +163,10 @@ class Forward {
     const Index width = vectors * kLanes, terms_per_tap = terms_ / tiling_.untiled.taps;
     const Pairs pairs = plan_.channels.inputs % 2 == 0 ? Pairs::kOfSteps : Pairs::kNone;
     for (Index point = 0; point < scheme_.size(); ++point) {
+      if (fetches_shared_) {
+        queue.put_first(weights + (point + 1) * weight_pitch_, terms_ * width,
+                        submatrices_.part(worker)[submatrices - 1].rows.end / register_rows(vectors));
+      }
       for (Index index = 0; index < submatrices; ++index) {
         const auto [rows, taps] = submatrices_.part(worker)[index];
         const Index first = std::clamp(taps.first * terms_per_tap, terms.first, terms.end);
@@ -179,7 +181,7 @@ class Forward {
                         weights + point * weight_pitch_ + (first - terms.first) * width,
                         &queue,
                         pairs};
-        multiply_into(gemm, vectors, sums_.part(worker) + point * sum_pitch_ + rows.first * width,
+        multiply_into(gemm, vectors, {sums_.part(worker) + point * sum_pitch_ + rows.first * width, width},
                       terms.first > 0);
       }
     }
@@ -187,26 +189,25 @@ class Forward {
 
   const Plan& plan_;
   const Arrays& arrays_;
+  const float* const shared_;
   const Workers& workers_;
   const Tiling& tiling_ = plan_.tiling;
   const Scheme& scheme_ = *tiling_.scheme;
-  const bool is_local_ = plan_.packing == WeightPacking::kLocal;
+  const bool is_local_ = !shared_;
+  const bool fetches_shared_ = shared_ && plan_.shared_weights_size() > kCachedWeights;
   const Index threads_ = workers_.count(plan_.tasks());
   const Index terms_ = tiling_.terms(plan_.channels.inputs);
   const Index most_rows_ = tiling_.most_rows() + kRowSlack;
   // From point to point.
-  const Index weight_pitch_ =
-      spread((ceil_div(terms_, plan_.k_blocks* kLanes) * kLanes) * plan_.widest_panel);
+  const Index weight_pitch_ = plan_.weight_pitch();
   const Index sum_pitch_ = spread(most_rows_ * plan_.widest_panel);
 
-  // Local: one K block for each worker. Shared: every panel.
-  const Scratch<> packed_weights_{scheme_.size() * weight_pitch_,
-                                  is_local_ ? threads_ : Index(plan_.panels.size())};
   const Scratch<Index> term_steps_{terms_};
   const Index input_parts_ =
       plan_.shares_inputs ? tiling_.blocks() * plan_.channels.groups : threads_;
   const PackedInputs inputs_{tiling_, plan_.input, input_parts_};
   // One part for each worker.
+  const Scratch<> local_weights_{is_local_ ? plan_.panel_size() : 0, threads_};
   const Scratch<> sums_{scheme_.size() * sum_pitch_, threads_};
   const Scratch<Index> tile_rows_{most_rows_, threads_};
   const Scratch<VoxelTile> output_tiles_{most_rows_, threads_};
@@ -219,8 +220,20 @@ class Forward {
 
 }  // namespace
 
-std::vector<Range> run(const Plan& plan, const Arrays& arrays, const Workers& workers) {
-  return Forward(plan, arrays, workers).run();
+void pack_shared_weights(const Plan& plan, const WeightReader& weights, float* packed,
+                         const Workers& workers) {
+  const Index taps = plan.tiling.untiled.taps, terms = plan.tiling.terms(plan.channels.inputs);
+  workers.parallel_for(plan.panels.size() * taps, [&](Index task, Index) {
+    const WeightBlock block{plan.tiling, plan.channels, plan.panels[task / taps],
+                            part_of(terms, taps, task % taps)};
+    const Index first = block.terms.first * block.panel.output_vectors() * kLanes;
+    pack_weights(block, weights, packed + task / taps * plan.panel_size() + first,
+                 plan.weight_pitch());
+  });
+}
+
+std::vector<Range> run(const Plan& plan, const Arrays& arrays, const float* shared, const Workers& workers) {
+  return Forward(plan, arrays, shared, workers).run();
 }
 
 }  // namespace layerkit::conv::winograd

@@ -1,6 +1,6 @@
 #include "conv/winograd/pack.h"
 
-#include "conv/gemm.h"
+#include "gemm/indirect.h"
 
 namespace layerkit::conv::winograd {
 namespace {

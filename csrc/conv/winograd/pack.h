@@ -4,7 +4,7 @@
 // A panel's packed weights, and a kernel gradient's sums, are [point][term][output channel].
 #pragma once
 
-#include "conv/prefetch_queue.h"
+#include "gemm/prefetch_queue.h"
 #include "conv/winograd/plan.h"
 #include "scratch.h"
 

@@ -1,6 +1,6 @@
 #include "conv/winograd/plan.h"
 
-#include "conv/gemm.h"
+#include "gemm/indirect.h"
 
 namespace layerkit::conv::winograd {
 namespace {
@@ -89,7 +89,11 @@ std::vector<Tiling> candidates(const Phase& phase, bool is_gradient) {
   return tilings;
 }
 
-double cost(const Channels& channels, const Tiling& tiling, bool is_gradient) {
+Tiling forward_tiling(const Phase& phase, const Scheme& scheme, AxisOrder order) {
+ return {phase, scheme, order, kBlockRows};
+}
+
+double cost(const Channels& channels, const Tiling& tiling, bool is_gradient, bool are_weights_kept) {
   // Fitted to measurements. The first three transform one vector at one point of a tile.
   constexpr double kInputPoint = 9, kOutputPoint = 6, kWeightPoint = 28;
   // Starting a row of the GEMM, and the slowing of one with a load for each multiply-add.
@@ -103,7 +107,7 @@ double cost(const Channels& channels, const Tiling& tiling, bool is_gradient) {
   const double inputs = input_tiles * tiling.input_phases() * ceil_div(channels.inputs, kLanes);
   return channels.groups * tiling.scheme->size() *
          (products + kInputPoint * inputs + kOutputPoint * rows * vectors +
-          kWeightPoint * terms * vectors);
+          (are_weights_kept ? kKeptWeightCost : kWeightPoint) * terms * vectors);
 }
 
 InputLayout::InputLayout(const Tiling& tiling, Index most_channels)

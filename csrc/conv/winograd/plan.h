@@ -4,14 +4,17 @@
 
 #include "conv/io.h"
 #include "conv/winograd/tiling.h"
+#include "scratch.h"
 
 namespace layerkit::conv::winograd {
 
 // Each scheme on each choice of axes, where it has room for the taps.
 std::vector<Tiling> candidates(const Phase& phase, bool is_gradient);
 
+Tiling forward_tiling(const Phase& phase, const Scheme& scheme, AxisOrder order);
+
 // In vector multiply-adds.
-double cost(const Channels& channels, const Tiling& tiling, bool is_gradient);
+double cost(const Channels& channels, const Tiling& tiling, bool is_gradient, bool are_weights_kept);
 
 // A block's packed inputs, as [point][plane][tile][input phase][channel]. In floats.
 struct InputLayout {
@@ -31,6 +34,13 @@ struct Plan {
   Index tasks() const { return tile_block_ranges.size() * channels.groups * panel_shares; }
   Task task(Index index) const;
   Range k_block(Index index) const;
+
+  // Packed weights are [panel][point][term of a K block]. The threads have no say in that.
+  Index weight_pitch() const {
+    return spread(ceil_div(tiling.terms(channels.inputs), k_blocks * kLanes) * kLanes * widest_panel);
+  }
+  Index panel_size() const { return tiling.scheme->size() * weight_pitch(); }
+  Index shared_weights_size() const { return panels.size() * panel_size(); }
 
   Channels channels;
   Tiling tiling;
@@ -66,12 +76,14 @@ struct GradientPlan {
   Index most_panels = 0, widest_panel = 0;
 };
 
+void pack_shared_weights(const Plan& plan, const WeightReader& weights, float* packed, const Workers& workers);
+
 // The transforms mix all the values of a tile. So they would spread a NaN or an infinity to sums
 // that do not read it, and may overflow where no sum does. So both of these give up once a sum is
 // not finite, and leave that work to the direct method.
 //
-// Returns the runs of samples that it gave up on.
-[[nodiscard]] std::vector<Range> run(const Plan& plan, const Arrays& arrays,
+// Returns the runs of samples that it gave up on. `shared` is null if the weights are local.
+[[nodiscard]] std::vector<Range> run(const Plan& plan, const Arrays& arrays, const float* shared,
                                      const Workers& workers);
 // Returns whether it finished.
 [[nodiscard]] bool run(const GradientPlan& plan, const GradientArrays& arrays,

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "conv/io.h"
-#include "conv/prefetch_queue.h"
+#include "gemm/prefetch_queue.h"
 #include "conv/winograd/tiling.h"
 
 namespace layerkit::conv::winograd {
@@ -10,7 +10,7 @@ namespace layerkit::conv::winograd {
 class Prefetcher {
  public:
   Prefetcher(const Tiling& tiling, Index workers)
-      : tiling_(tiling), queues_(kCapacity, workers), offsets_(kCapacity, workers) {}
+      : tiling_(tiling), queues_(PrefetchQueue::kRoom, workers), offsets_(kCapacity, workers) {}
 
   PrefetchQueue empty_queue(Index worker) const { return PrefetchQueue(queues_.part(worker)); }
 

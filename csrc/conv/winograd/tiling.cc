@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "conv/gemm.h"
+#include "gemm/indirect.h"
 
 namespace layerkit::conv::winograd {
 

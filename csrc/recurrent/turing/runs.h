@@ -1,7 +1,7 @@
 // Arithmetic on runs of floats of any length, a vector at a time.
 #pragma once
 
-#include "activation.h"
+#include "exponential.h"
 
 namespace layerkit::recurrent {
 
@@ -15,7 +15,7 @@ LAYERKIT_INLINE Vec log2(Vec x) {
   constexpr int32_t kRootOfHalf = 0x3f3504f3, kFraction = (1 << 23) - 1;
   const IntVec shifted = (IntVec(x) & INT32_MAX) - kRootOfHalf;
   const Vec m = Vec((shifted & kFraction) + kRootOfHalf), t = (m - 1) / (m + 1);
-  const Vec series = t * polynomial(t * t, {1.f / 9, 1.f / 7, 1.f / 5, 1.f / 3, 1});
+  const Vec series = t * polynomial(t * t, 1.f / 9, 1.f / 7, 1.f / 5, 1.f / 3, 1);
   const Vec logarithm = __builtin_convertvector(shifted >> 23, Vec) + 2 / kLn2 * series;
   return x > 0 ? logarithm : splat(__builtin_nanf(""));
 }

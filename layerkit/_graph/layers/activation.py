@@ -1,7 +1,8 @@
 """Recognises an activation by its values, and so however it is written."""
 
 import dataclasses
-from collections.abc import Collection, Iterator, Sequence
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import jax
@@ -11,7 +12,9 @@ from jax import lax
 
 from layerkit._graph import matching, numbers
 from layerkit._graph.equations import WALKER
-from layerkit._graph.graph import Node, Value
+from layerkit._graph.evaluation import Evaluation
+from layerkit._graph.graph import Graph, Node, Value
+from layerkit._graph.tracing import Walker
 
 _GATES = {"erf", "erfc", "tanh", "logistic"}
 # A formula of these is analytic, so if it has a function's values, it has its derivatives too.
@@ -29,18 +32,28 @@ _VALUES = {
     "hard_sigmoid": np.clip(_POINTS + 3, 0, 6) / 6,
     "log_sigmoid": -np.logaddexp(0, -_POINTS),
 }
+_PIECEWISE = {
+    *("add", "sub", "mul", "div", "exp", "expm1", "max", "min", "select_n", "custom_jvp_call"),
+    *("lt", "le", "gt", "ge"),
+}
+# The values and the slopes of the activations with kinks. A clip has no slope at its ends.
+_KINKED: dict[str, Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]] = {
+    "elu": lambda z: (np.maximum(z, 0) + np.expm1(np.minimum(z, 0)), np.exp(np.minimum(z, 0))),
+    "relu6": lambda z: (np.clip(z, 0, 6), (z > 0) & (z < 6)),
+    "hard_swish": lambda z: (z * np.clip(z + 3, 0, 6) / 6, (np.clip(z + 3, 0, 6) + z * (abs(z) < 3)) / 6),
+}
 # A looser match takes these, at which no way of writing a sigmoid overflows.
 _MODERATE = np.isin(abs(_POINTS), (0, 0.25, 1, 3, 8, 30, 200))
 
 
 @dataclasses.dataclass(frozen=True)
 class Activation:
-    """One that the kernels have (`csrc/activation.h`).
+    """One that the kernels have (`csrc/activation/`).
 
     ReLU is a leaky one with a slope of zero. The ways to write them differ in the derivative at 0.
     """
 
-    kind: Literal["identity", "leaky_relu", "gelu", "gelu_tanh", "silu"] = "identity"
+    kind: Literal["identity", "leaky_relu", "gelu", "gelu_tanh", "silu", "elu", "relu6", "hard_swish"] = "identity"
     slope: float = 0.0
     slope_at_zero: float = 0.0
 
@@ -51,13 +64,13 @@ class Activation:
         return self.kind if self.kind != "leaky_relu" else "leaky relu" if self.slope else "relu"
 
     @property
-    def is_gated(self) -> bool:
-        """Whether it takes an exponential, which costs more than a pass over memory."""
+    def is_curve(self) -> bool:
+        """Whether it takes a pass of its own in the kernels, and so should be computed once."""
         return self.kind not in ("identity", "leaky_relu")
 
     def __call__(self, z: jax.Array) -> jax.Array:
-        if self.kind == "silu":
-            return jax.nn.silu(z)
+        if self.kind in ("silu", "elu", "relu6", "hard_swish"):
+            return getattr(jax.nn, self.kind)(z)
         if self.kind != "leaky_relu":
             return jax.nn.gelu(z, approximate=self.kind == "gelu_tanh") if self else z
         # A product with a slope of zero would turn −∞ into NaN.
@@ -106,6 +119,53 @@ def gated(node: Node, consumers: matching.Consumers) -> tuple[Activation, Value]
     has_gate = any(value.made_by(*_GATES) and value in consumers for value in after_gate[1:])
     match = has_gate and named(node.output, ("gelu", "gelu_tanh", "silu"), SMOOTH)
     return (Activation(match[0]), match[1]) if match else None  # type: ignore[arg-type]
+
+
+def piecewise(node: Node, readers: matching.Readers) -> tuple[Activation, Value] | None:
+    """The ELU, ReLU6 or hard swish that ends at this equation, and its argument.
+
+    These have kinks, so their slopes are compared too, and at every number that they mention.
+    """
+    if node.name not in ("select_n", "custom_jvp_call", "mul", "div"):
+        return None
+    shape = node.output.shape
+    behind = matching.history(node.output, lambda n: n.name in _PIECEWISE and n.output.shape == shape)
+    if not any(value.made_by("select_n", "custom_jvp_call") for value in behind):
+        return None
+    for x, y in _probed(node.output, _POINTS, _PIECEWISE):
+        kind = next((k for k, form in _KINKED.items() if np.allclose(y, form(_POINTS)[0])), None)
+        if kind and x.aval == node.output.aval and _has_slopes(node, x, kind, readers):
+            return Activation(kind), x  # type: ignore[arg-type]
+    return None
+
+
+def _has_slopes(last: Node, x: Value, kind: str, readers: matching.Readers) -> bool:
+    inside = matching.history(last.output, lambda node: x not in node.outputs)
+    nodes = {value.producer for value in inside if value is not x}
+    of_x = (v for v in inside[1:] if v is not x and numbers.literal(v) is None)
+    if any(reader not in nodes for value in of_x for reader in readers.get(value, ())):
+        return False
+
+    def function(z: jax.Array) -> jax.Array:
+        return Evaluation().evaluate(Graph([x], [], [last.output]), [z])[0]
+
+    try:
+        jaxpr = jax.make_jaxpr(lambda z, t: jax.jvp(function, [z], [t]))(x.aval, x.aval)
+    except Exception:
+        # A rule may refuse, and that is for the function's own gradient to report.
+        return False
+    graph = Walker("values").graph(jaxpr)
+    mentioned = np.array([n for v in graph.values() if (n := numbers.literal(v))], float)
+    marks = np.concatenate([mentioned[np.isfinite(mentioned)], [0, 3, 6]])
+    near = np.outer(np.concatenate([marks, -marks]), [0.999, 1, 1.001]).ravel()
+    z = np.concatenate([_POINTS, np.linspace(-8, 8, 129), near, [np.nan]])
+    given = dict(zip(graph.inputs, (z, np.ones_like(z)), strict=True))
+    y, slope = (numbers.entrywise(value, given) for value in graph.outputs)
+    if jaxpr.effects or y is None or slope is None or slope.shape != z.shape:
+        return False
+    expected, expected_slope = _KINKED[kind](z)
+    is_same = functools.partial(np.allclose, rtol=2e-7, atol=1e-7, equal_nan=True)
+    return is_same(y, expected) and is_same(slope[:-1], expected_slope[:-1])
 
 
 def rectifier(node: Node) -> tuple[Activation, Value] | None:

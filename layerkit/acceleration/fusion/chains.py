@@ -12,13 +12,20 @@ from layerkit.acceleration.fusion.definition import activate
 from layerkit.conv3d.convolution.definition import conv, transpose
 from layerkit.norm.definition import normalize
 
+# As `kMostBlockOutputs` in `csrc/conv/direct`.
+_BLOCK_OUTPUTS = 128
+
 
 class Prologue(NamedTuple):
-    """`activation(norm(source))`, which a kernel computes as it reads. Either may be absent."""
+    """`activation(norm(source))`, which a kernel computes as it reads. Either may be absent.
+
+    Or else `source·gate`, with a gate for each sample and channel, as in squeeze-and-excitation.
+    """
 
     source: Value
     norm: Node | None = None
     activation: Node | None = None
+    gate: Value | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +88,7 @@ class ChainFinder:
 
         def next_step() -> tuple[Node | None, Value]:
             self._taken.add(chain.last)
-            moves, node = following(chain.last.output, self._consumers, _keeps_entries)
+            moves, node = following(chain.last.output, self._consumers, keeps_entries)
             return None if node in self._taken else node, (chain.last, *moves)[-1].output
 
         node, y = next_step()
@@ -121,9 +128,15 @@ class ChainFinder:
         return join.inputs if join and pays else convolution.inputs[:1]
 
     def _unshared_origin(self, value: Value) -> Value:
-        return preceding(value, lambda n: _keeps_entries(n) and n.output in self._consumers)[0]
+        return preceding(value, lambda n: keeps_entries(n) and n.output in self._consumers)[0]
 
     def _input(self, volume: Value) -> Prologue:
+        if (product := origin(volume).made_by("mul")) and self._is_only_convolved(product):
+            for x, gate in (product.inputs, product.inputs[::-1]):
+                shape = (volume.shape[0], *[1] * (len(x.shape) - 2), volume.shape[-1])
+                is_volume = x.shape == product.output.shape and x.shape[-1:] == shape[-1:]
+                if is_volume and gate.shape == shape != x.shape and x.shape[0] == shape[0]:
+                    return Prologue(x, gate=gate)
         prologue = self._prologue(volume)
         last = prologue.activation or prologue.norm
         return (
@@ -147,18 +160,17 @@ class ChainFinder:
 
     def _is_only_convolved(self, node: Node, norm: Node | None = None) -> bool:
         """Whether the node's output need never be stored, as each of its readers can compute it."""
-        is_gated = node.name is activate and node.params["spec"].activation.is_gated
+        is_curve = node.name is activate and node.params["spec"].activation.is_curve
         pending = [node.output]
         for value in pending:
             if value in self._outputs:
                 return False
             for reader in self._readers.get(value, ()):
-                if _keeps_entries(reader):
+                if keeps_entries(reader):
                     pending.append(reader.output)
                     continue
                 layer = self._convolution_of(value, reader)
-                # A wider window reads an input several times.
-                if not layer or (is_gated and layer.params["spec"].geometry.window != (1, 1, 1)):
+                if not layer or (is_curve and not _reads_once(layer)):
                     return False
                 samples, channels = layer.inputs[0].shape[0], value.shape[-1]
                 if norm and matrix_shape(norm) not in ((1, channels), (samples, channels)):
@@ -168,16 +180,22 @@ class ChainFinder:
     def _convolution_of(self, value: Value, reader: Node) -> Node | None:
         """The convolution that `reader` is or feeds, if `value` is a part of its input."""
         is_join = reader.name == "concatenate"
-        layer = following(reader.output, self._consumers, _keeps_entries)[1] if is_join else reader
+        layer = following(reader.output, self._consumers, keeps_entries)[1] if is_join else reader
         if layer is None or not is_op(layer, conv, transpose) or value in layer.inputs[1:]:
             return None
         return layer if value in self._parts(layer) else None
 
 
-def _keeps_entries(node: Node) -> bool:
+def _reads_once(convolution: Node) -> bool:
+    """A wider window reads an input several times, and so does each further block of outputs."""
+    window = convolution.params["spec"].geometry.window
+    return window == (1, 1, 1) and convolution.output.shape[-1] <= _BLOCK_OUTPUTS
+
+
+def keeps_entries(node: Node) -> bool:
     return node.name == "copy" or operations.is_reshape(node)
 
 
 def origin(value: Value) -> Value:
     """What it is a reshape of, or else itself."""
-    return preceding(value, _keeps_entries)[0]
+    return preceding(value, keeps_entries)[0]

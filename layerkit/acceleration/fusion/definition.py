@@ -78,6 +78,10 @@ def _through_activation(spec: ActivateSpec, dy: Array, x: Array, affine: Affine 
     return jax.jvp(spec.activation, [z], [dy.astype(z.dtype)])[1]
 
 
+def through_activation(spec: ActivateSpec, dy: Array, x: Array, affine: Affine | None) -> Array:
+    return _through_activation(spec, dy, x, affine).astype(x.dtype)
+
+
 def activate_backward(spec: ActivateSpec, dy: Array, x: Array, affine: Affine | None) -> Array:
     dz = _through_activation(spec, dy, x, affine)
     return (dz if affine is None else dz * spec.norm.spread(affine.gain)).astype(x.dtype)

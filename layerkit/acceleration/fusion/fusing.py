@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from layerkit._core import versions
 from layerkit._graph.equations import CautiousWalker
 from layerkit._graph.graph import Graph, Node, Value
-from layerkit._graph.layers import affine
+from layerkit._graph.layers import affine, dense
 from layerkit._graph.layers.activation import Activation
 from layerkit._graph.rows import backend
 from layerkit._graph.views import View
-from layerkit.acceleration.fusion import chains, gradient, kernel_layout
+from layerkit.acceleration.fusion import borders, chains, gradient, kernel_layout
 from layerkit.acceleration.fusion.chains import Chain, Prologue
 from layerkit.acceleration.fusion.definition import (
     ActivateSpec,
@@ -32,7 +32,7 @@ Arrays = Mapping[Value, Array]
 
 
 def may_gain(graph: Graph, layers: Sequence[Node]) -> bool:
-    has_link = any(node.layer and node.layer.kind == affine.KIND for node in layers) or any(
+    has_link = any(node.layer and node.layer.run and node.layer.kind in (affine.KIND, dense.KIND) for node in layers) or any(
         node.name == "conv_general_dilated" or chains.is_op(node, conv, transpose, normalize, train)
         for node in graph.nodes
     )
@@ -51,6 +51,8 @@ def _stays_a_call(equation: Any) -> bool:
 
 def fuse(jaxpr: Any) -> Graph:
     graph = CautiousWalker("meaning", accelerated="faster", keeps_whole=_stays_a_call).graph(jaxpr)
+    borders.absorb(graph)
+    kernel_layout.exchange_channels(graph)
     found = list(chains.ChainFinder(graph).chains())
     kernels = (kernel_layout.find(chain.convolution) for chain in found if chain.convolution)
     return graph.with_layers([*filter(None, kernels), *map(_layer, found)])
@@ -59,7 +61,7 @@ def fuse(jaxpr: Any) -> Graph:
 def _layer(chain: Chain) -> Node:
     weighted = filter(None, (chain.convolution, chain.norm, *(part.norm for part in chain.parts)))
     inputs = [part.source for part in chain.parts] + [v for n in weighted for v in n.inputs[1:]]
-    inputs += filter(None, [chain.residual])
+    inputs += filter(None, [chain.residual, *(part.gate for part in chain.parts)])
 
     def run(*views: View) -> list[Array]:
         values = {value: view.array() for value, view in zip(inputs, views, strict=True)}
@@ -76,6 +78,7 @@ def _describe(chain: Chain) -> list[str]:
     steps: list[tuple[Any, str]] = []
     for part in chain.parts:
         steps += [(part.norm, "norm"), (part.activation, str(_activation(part.activation)))]
+        steps += [(part.gate, "gate")]
     steps += [(chain.parts[1:], "concatenation"), (chain.convolution, "convolution")]
     steps += [(chain.norm, "norm"), (chain.residual, "sum")]
     steps += [(chain.activation, str(_activation(chain.activation)))]
@@ -132,6 +135,9 @@ def _convolve(chain: Chain, values: Arrays) -> Array:
         before = _activation(part.activation)
         spec = FusedSpec(node.params["spec"], transposed, before, after, is_partial=not is_last)
         affine = _affine(part.norm, values, len(x)) if part.norm else None
+        if part.gate:
+            gain = values[part.gate].reshape(len(x), -1).astype(jnp.float32)
+            affine = Affine(jnp.zeros_like(gain), gain, jnp.zeros_like(gain))
         operands = Operands(x, affine, kernel, scale, bias if is_last else None, y)
         return gradient.fused_conv(spec, operands)
 

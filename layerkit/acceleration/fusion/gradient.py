@@ -41,18 +41,18 @@ def _activate(spec: ActivateSpec, x: Array, affine: Affine | None) -> Array:
         dx = dz·gain    dcentre = −s·gain    dgain = p    dshift = s
     """
     # A ReLU alone, or a map alone, is left to XLA, which joins it with its neighbours.
-    if spec.activation.is_gated or (spec.activation and affine):
+    if spec.activation.is_curve or (spec.activation and affine):
         return _run("activate", spec, x, affine, x=x)
     return definition.activate(spec, x, affine)
 
 
 def _activate_backward(spec: ActivateSpec, inputs: Any, dy: Array) -> tuple[Array, Affine | None]:
     x, affine = inputs
-    if spec.activation.is_gated:
-        dx = _run("activate_backward", spec, dy, x, affine, x=x)
-    else:
-        # XLA joins this with what reaches `x` through the norm's statistics, in one pass.
-        dx = definition.activate_backward(spec, dy, x, affine)
+    if spec.activation.is_curve:
+        dy = _run("through_activation", spec, dy, x, affine, x=x)
+        spec = dataclasses.replace(spec, activation=Activation())
+    # XLA joins this with what reaches `x` through the norm's statistics, in one pass.
+    dx = definition.activate_backward(spec, dy, x, affine)
     if affine is None:
         return dx, None
     s, p = _run("gradient_sums", spec, dy, x, affine, x=x)

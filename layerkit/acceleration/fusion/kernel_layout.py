@@ -13,14 +13,31 @@ from layerkit._core import dispatch
 from layerkit._core.autodiff import differentiable
 from layerkit._core.dispatch import Backend
 from layerkit._core.native import Library
-from layerkit._graph.graph import Node
+from layerkit._graph.graph import Graph, Node, reshaped
 from layerkit._graph.views import View
 from layerkit.acceleration.fusion import chains
+from layerkit.conv3d.convolution.definition import conv, transpose
 
 Array = jax.Array
 
 # A smaller kernel stays in the cache, where any order of reading is quick.
 _FEWEST_WEIGHTS = 1 << 14
+
+
+def exchange_channels(graph: Graph) -> None:
+    """A pointwise convolution by a transposed kernel is the transposed convolution by that kernel.
+
+    This rewrites the graph in place. Its convolutions can then run only as chains.
+    """
+    for node in [node for node in graph.nodes if chains.is_op(node, conv)]:
+        spec, (*_, inputs, outputs) = node.params["spec"], node.inputs[1].shape
+        turn = chains.origin(node.inputs[1]).made_by("transpose")
+        is_plain = all(a.window == a.stride == 1 and a.size == a.output_size for a in spec.geometry)
+        if turn and is_plain and spec.groups == 1 and _as_reversal(turn) == (outputs, 1, inputs):
+            reshape = reshaped(turn, turn.inputs[0], (1, 1, 1, outputs, inputs))
+            graph.insert_before(node, [reshape])
+            node.name, node.inputs[1] = transpose, reshape.output
+    graph.prune(keep_effects=True)
 
 
 def find(convolution: Node) -> Node | None:
@@ -36,10 +53,10 @@ def find(convolution: Node) -> Node | None:
     return node.as_layer("kernel layout", run, is_listed=False)
 
 
-def _as_reversal(transpose: Node) -> tuple[int, int, int] | None:
+def _as_reversal(turn: Node) -> tuple[int, int, int] | None:
     """The shape in which this transpose reverses three axes, if it does and is large."""
-    shape = transpose.inputs[0].shape
-    moved = [axis for axis in transpose.params["permutation"] if shape[axis] > 1]
+    shape = turn.inputs[0].shape
+    moved = [axis for axis in turn.params["permutation"] if shape[axis] > 1]
     ranks = [sorted(moved).index(axis) for axis in moved]
     # Axes that stay neighbours count as one.
     runs = [

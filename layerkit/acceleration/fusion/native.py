@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from layerkit._core.native import Library, Options
+from layerkit._core.native import Library, Options, float_bits
 from layerkit._graph.layers.activation import Activation
 from layerkit.acceleration.fusion.definition import (
     ActivateSpec,
@@ -26,8 +26,9 @@ def fused_conv(library: Library, spec: FusedSpec, operands: Operands) -> Array:
         # The kernel adds no half type to an output in float32.
         residual = residual.astype(spec.output_type(x))
     of_samples = _present(x, _stacked(affine), residual)
+    packed, of_weights = convolutions.weights(library, spec.conv, x, kernel, transposed=spec.transposed)
     options = {
-        **convolutions.options(spec.conv),
+        **of_weights,
         **_prologue("input", spec.before, affine),
         **_named("output_activation", spec.after),
         "has_residual": residual is not None,
@@ -37,7 +38,7 @@ def fused_conv(library: Library, spec: FusedSpec, operands: Operands) -> Array:
         "conv_transpose" if spec.transposed else "conv",
         [jax.ShapeDtypeStruct(shape, spec.output_type(x))],
         *of_samples,
-        *_present(kernel, convolutions.or_zeros(bias, shape), scale),
+        *_present(kernel, convolutions.or_zeros(bias, shape), scale, *packed),
         options=options,
         sample_inputs=len(of_samples),
     )[0]
@@ -64,10 +65,10 @@ def activate(library: Library, spec: ActivateSpec, x: Array, affine: Affine | No
     return _on_matrices(library, "activate", spec, [x], affine)[0].reshape(x.shape)
 
 
-def activate_backward(
+def through_activation(
     library: Library, spec: ActivateSpec, dy: Array, x: Array, affine: Affine | None
 ) -> Array:
-    return _on_matrices(library, "activate_backward", spec, [dy, x], affine)[0].reshape(x.shape)
+    return _on_matrices(library, "through_activation", spec, [dy, x], affine)[0].reshape(x.shape)
 
 
 def gradient_sums(
@@ -116,5 +117,5 @@ def _prologue(volume: str, activation: Activation, affine: Affine | None) -> Opt
 
 
 def _named(name: str, activation: Activation) -> Options:
-    slopes = np.array([activation.slope, activation.slope_at_zero], np.float32)
-    return {name: activation.kind, f"{name}_slopes": slopes.view(np.uint32).tolist()}
+    slopes = float_bits(activation.slope, activation.slope_at_zero)
+    return {name: activation.kind, f"{name}_slopes": slopes}

@@ -18,7 +18,7 @@ from layerkit.norm.definition import NormSpec, train
 
 
 def find(graph: Graph) -> Iterator[Node]:
-    consumers = graph.sole_consumers()
+    consumers, readers = graph.sole_consumers(), graph.readers()
     for node in graph.nodes:
         if chains.is_op(node, train):
             run = functools.partial(_norm_in_two_steps, node.params["spec"])
@@ -26,7 +26,7 @@ def find(graph: Graph) -> Iterator[Node]:
         elif (
             node.outputs
             and _is_volume(node.output)
-            and (match := activation.rectifier(node) or activation.gated(node, consumers))
+            and (match := activation.rectifier(node) or activation.gated(node, consumers) or activation.piecewise(node, readers))
         ):
             function, x = match
             run = functools.partial(_activate, function)

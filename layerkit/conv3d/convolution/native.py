@@ -1,7 +1,9 @@
 """The three convolutions as calls of the C++ kernels in `csrc/conv`."""
 
+import functools
 import os
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +13,7 @@ from layerkit._core.native import Library, Options
 from layerkit.conv3d.convolution.definition import ConvSpec
 
 _MOST_PLAN_BYTES = 1 << 16
+_LINE_FLOATS = 16
 
 
 def conv(
@@ -36,8 +39,42 @@ def _correlate(
 ) -> jax.Array:
     shape = output_shape(spec, x, kernel, transposed=transposed)
     name, result = "conv_transpose" if transposed else "conv", jax.ShapeDtypeStruct(shape, x.dtype)
-    inputs = x, kernel, or_zeros(bias, shape)
-    return library.call(name, [result], *inputs, options=options(spec), sample_inputs=1)[0]
+    packed, settings = weights(library, spec, x, kernel, transposed=transposed)
+    inputs = x, kernel, or_zeros(bias, shape), *packed
+    return library.call(name, [result], *inputs, options=settings, sample_inputs=1)[0]
+
+
+def weights(
+    library: Library, spec: ConvSpec, x: jax.Array, kernel: jax.Array, *, transposed: bool
+) -> tuple[Sequence[jax.Array], Options]:
+    """The packed weights, if a frozen model will keep them, and the options of their reader."""
+    if not (library.is_frozen and x.size and kernel.size):
+        return [], options(spec)
+    of = "conv_transpose" if transposed else "conv"
+    described = _described(spec, of, len(x), kernel.shape[3] * spec.groups, kernel.shape[4])
+    kept = {"kept_for_samples": len(x)}
+    lines = _packed_lines(library, tuple((described | kept).items()))
+    result = jax.ShapeDtypeStruct((lines, _LINE_FLOATS), jnp.float32)
+    packed = library.call("conv_pack", [result], kernel, options=described | kept)
+    return packed, {**options(spec), **kept}
+
+
+@functools.lru_cache(maxsize=1024)
+def _packed_lines(library: Library, settings: tuple[tuple[str, Any], ...]) -> int:
+    with jax.core.eval_context():
+        result = jax.ShapeDtypeStruct((), jnp.int32)
+        return int(library.call("conv_packed_size", [result], options=dict(settings))[0])
+
+
+def _described(spec: ConvSpec, of: str, batch: int, inputs: int, outputs: int) -> dict[str, Any]:
+    """The options that stand for a call's arrays."""
+    return {
+        **options(spec),
+        "of": of,
+        "x_shape": (batch, *spec.geometry.size, inputs),
+        "kernel_shape": (*spec.geometry.window, inputs // spec.groups, outputs),
+        "y_shape": (batch, *spec.geometry.output_size, outputs),
+    }
 
 
 def kernel_grad(library: Library, spec: ConvSpec, x: jax.Array, dy: jax.Array) -> jax.Array:
@@ -89,14 +126,7 @@ def plan(
             f"plan: got {batch=}, {inputs=}, {outputs=} and {threads=}. Pass at least one sample, "
             f"one thread, and one channel for each of the {spec.groups} groups."
         )
-    settings: Options = {
-        **options(spec),
-        "of": of,
-        "x_shape": (batch, *spec.geometry.size, inputs),
-        "kernel_shape": (*spec.geometry.window, inputs // spec.groups, outputs),
-        "y_shape": (batch, *spec.geometry.output_size, outputs),
-        "threads": threads,
-    }
+    settings = _described(spec, of, batch, inputs, outputs) | {"threads": threads}
     result = jax.ShapeDtypeStruct((_MOST_PLAN_BYTES,), jnp.uint8)
     (text,) = library.call("conv_plan", [result], options=settings)
     return np.asarray(text).tobytes().rstrip(b"\0").decode()

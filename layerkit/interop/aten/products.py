@@ -82,6 +82,8 @@ def attention(
     if mask is not None and mask.dtype != bool:
         offsets, mask = mask, mask != -jnp.inf
         logits += jnp.where(mask, offsets, 0).astype(logits.dtype)
+    # Under causality alone every query sees the first key.
+    may_be_blind = mask is not None
     if is_causal:
         is_past = jnp.tri(logits.shape[-2], logits.shape[-1], dtype=bool)
         mask = is_past if mask is None else mask & is_past
@@ -89,7 +91,7 @@ def attention(
         logits = jnp.where(mask, logits, jnp.finfo(logits.dtype).min)
     weights = dropout(jax.nn.softmax(logits), dropout_rate, True, key=key)
     output = weights.astype(values.dtype) @ values
-    return output if mask is None else jnp.where(mask.any(-1, keepdims=True), output, 0)
+    return jnp.where(mask.any(-1, keepdims=True), output, 0) if may_be_blind else output
 
 
 def _lengths(differences: Array, order: float) -> Array:

@@ -8,18 +8,21 @@
 
 #include "scratch.h"
 
-namespace layerkit::conv {
+namespace layerkit {
 
-// An `Array` is any reader or writer of io.h. What does not fit the queue is left out: it would not
+// An `Array` is any reader or writer of conv/io.h. What does not fit the queue is left out: it would not
 // fit the cache either.
 class PrefetchQueue {
  public:
   // Half of a small second-level cache.
   static constexpr Index kCapacity = 4096;
+  // With the entries that `put_first` may add.
+  static constexpr Index kRoom = kCapacity + 1024;
   using Entry = intptr_t;
 
-  // An empty queue, in room for kCapacity entries.
-  explicit PrefetchQueue(Entry* room) : next_(room), end_(room), limit_(room + kCapacity) {}
+  // An empty queue, in room for kRoom entries.
+  explicit PrefetchQueue(Entry* room)
+      : room_(room), next_(room + kRoom - kCapacity), end_(next_), limit_(room + kRoom) {}
 
   template <typename Array>
   void add(const Array& array, Index first, const Index* offsets, Index count) {
@@ -53,7 +56,16 @@ class PrefetchQueue {
 
   // Paces the fetches to end after so many register tiles.
   void spread_over(Index register_tiles) {
-    at_once_ = ceil_div(end_ - next_, std::max<Index>(register_tiles, 1));
+    at_once_ = usual_ = ceil_div(end_ - next_, std::max<Index>(register_tiles, 1));
+  }
+
+  // Also fetches so many floats, before all else, during so many register tiles.
+  void put_first(const float* data, Index floats, Index register_tiles) {
+    const Index count = std::min<Index>(ceil_div(floats, kLineFloats), next_ - room_);
+    Entry* const lines = next_ -= count;
+    const Entry start = reinterpret_cast<Entry>(data);
+    for (Index line = 0; line < count; ++line) lines[line] = start + line * kCacheLineBytes;
+    at_once_ = usual_ + ceil_div(count, std::max<Index>(register_tiles, 1));
   }
 
   // The lines for one register tile, which fetches one in each of its `turns`. A burst would make
@@ -70,8 +82,9 @@ class PrefetchQueue {
     return reinterpret_cast<Entry>(array.address(offset));
   }
 
-  Entry *next_, *end_, *limit_;
-  Index at_once_ = 0;
+  Entry *room_, *next_, *end_, *limit_;
+  // Lines for each register tile: now, and without those that were put first.
+  Index at_once_ = 0, usual_ = 0;
 };
 
-}  // namespace layerkit::conv
+}  // namespace layerkit

@@ -1,26 +1,15 @@
-// The matrix product behind every part of a recurrent layer.
+// The GEMM as recurrent layers and attention call it: on matrices at fixed pitches.
 #pragma once
 
+#include "gemm/gemm.h"
 #include "geometry.h"
 #include "scratch.h"
-#include "simd.h"
 
-namespace layerkit::recurrent {
+namespace layerkit {
 
 // The main register tile.
 constexpr int kTileRows = std::min(kLanes, kRegisters / 4);
 constexpr Index kPanelVectors = 3;
-
-// A matrix in row-major order. A `pitch` of 0 repeats one row.
-struct Matrix {
-  float* data = nullptr;
-  Index pitch = 0;
-
-  float* row(Index index) const { return data + index * pitch; }
-  Matrix from(Index first_row, Index first_vector = 0) const {
-    return {data ? row(first_row) + first_vector * kLanes : nullptr, pitch};
-  }
-};
 
 // A matrix cut into strips that are one vector wide, each contiguous from top to bottom. A product
 // may take any run of strips as a panel, so one packing serves every register tile.
@@ -63,7 +52,9 @@ struct ProductSize {
 // c = start + a b. `start` may be `c` itself, one repeated row, or empty for zero.
 void multiply(ProductSize size, Matrix a, Strips b, Matrix start, Matrix c);
 
-// c += aᵀ b. `size.rows` is a multiple of kLanes.
+// c += aᵀ b. The vectors in a row of `b` are `vector_pitch` apart.
+void accumulate_transposed(ProductSize size, Matrix a, Matrix b, Index vector_pitch, Matrix c);
+// Likewise, where `size.rows` is a multiple of kLanes.
 void accumulate_transposed(ProductSize size, Strips a, Strips b, Matrix c);
 
-}  // namespace layerkit::recurrent
+}  // namespace layerkit

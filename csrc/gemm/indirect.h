@@ -1,4 +1,4 @@
-// The matrix product that both methods end in: an indirect GEMM (Dukhan 2019).
+// The GEMM as both methods of convolution call it: indirectly (Dukhan 2019).
 //
 //   sums[row][column] = Σ over steps of a[rows[row] + steps[step]] * b[step][column]
 //
@@ -6,21 +6,21 @@
 // as rows and taps as steps this is a convolution; with the tables exchanged, its kernel gradient.
 // B is packed into panels of one to four vectors of columns.
 //
-// Loop order: register tiles of rows, then steps (microkernel.h). A register tile is as tall as the
+// A register tile is as tall as the
 // registers allow beside one row of B and one value of A: 6 by 4 vectors with 32 registers, and 6
 // by 2 with 16. It stops at 8 rows, whose pointers fill the general registers.
 #pragma once
 
-#include "conv/prefetch_queue.h"
-#include "microkernel.h"
+#include "gemm/prefetch_queue.h"
+#include "gemm/gemm.h"
 
-namespace layerkit::conv {
+namespace layerkit {
 
 constexpr int kMostPanelVectors = kRegisters > 16 ? 4 : 3;
 
 // The height of the register tile for a panel of so many vectors.
 constexpr int register_rows(int vectors) {
-  return std::min(8, (kRegisters > 16 ? 24 : 12) / vectors);
+  return std::min(8, kTileSums / vectors);
 }
 
 // The height that plans assume, before they know a panel's width.
@@ -31,13 +31,13 @@ constexpr Index panel_count(Index vectors) {
   return kRegisters > 16 ? ceil_div(vectors, kMostPanelVectors) : std::max<Index>(vectors / 2, 1);
 }
 
-// A table of rows is read in whole register tiles. Its last row is repeated to fill the last one.
+// pairs.h reads a table of rows in whole register tiles. The last row is repeated to fill them.
 constexpr Index kRowSlack = 8;
 inline void pad_rows(Index* rows, Index count) {
   std::fill_n(rows + count, kRowSlack, count > 0 ? rows[count - 1] : 0);
 }
 
-// Which table, if any, consists of pairs of consecutive offsets (gemm_pairs.h).
+// Which table, if any, consists of pairs of consecutive offsets (pairs.h).
 enum class Pairs { kNone, kOfSteps, kOfRows };
 
 struct Gemm {
@@ -89,35 +89,8 @@ struct IndirectOperands {
   std::pair<const PrefetchQueue::Entry*, const PrefetchQueue::Entry*> lines;
 };
 
-// finish(row, vector, sum) takes each sum.
-template <int kVectors, bool kLanewise, typename Finish>
-__attribute__((noinline)) void multiply(const Gemm gemm, const Finish finish) {
-  constexpr int kRows = register_rows(kVectors);
-  const auto multiply_tile = [&](auto height, Index first, Index rows) LAYERKIT_INLINE_LAMBDA {
-    microkernel<height, kVectors>(
-        IndirectOperands<height, kVectors, kLanewise>(gemm, first), gemm.step_count,
-        [&](Index row, const Vec* sums) LAYERKIT_INLINE_LAMBDA {
-          if (row >= rows) return;
-          unrolled<kVectors>([&](auto v)
-                                 LAYERKIT_INLINE_LAMBDA { finish(first + row, v, sums[v]); });
-        });
-  };
-  // The last rows get a lower tile if they fit one. Fewer sums than these would hide no latency.
-  constexpr int kLow = kVectors == 4 ? 2 : kRows / 2;
-  for (Index first = 0; first < gemm.row_count;) {
-    const Index left = gemm.row_count - first;
-    if (left > kRows - kLow) {
-      multiply_tile(Constant<kRows>{}, first, left);
-      first += kRows;
-    } else {
-      multiply_tile(Constant<kLow>{}, first, left);
-      first += kLow;
-    }
-  }
-}
+// Writes the product, or adds it, to so many vectors in each row of `sums`.
+void multiply_into(const Gemm& gemm, Index vectors, Matrix sums, bool add);
+void multiply_lanewise_into(const Gemm& gemm, Index vectors, Matrix sums, bool add);
 
-// Writes the product, or adds it, to `sums`, a panel.
-void multiply_into(const Gemm& gemm, Index vectors, float* sums, bool add);
-void multiply_lanewise_into(const Gemm& gemm, Index vectors, float* sums, bool add);
-
-}  // namespace layerkit::conv
+}  // namespace layerkit

@@ -1,4 +1,4 @@
-// The micro-kernel: the innermost loop of every matrix product, in convolutions and recurrences.
+// The micro-kernel: the innermost loop of every matrix product, under gemm.h.
 //
 // It keeps a register tile of kRows by kVectors sums, and at each step of K adds the outer product
 // of a column of A and a row of B. Where those lie is the business of its `Operands`:
@@ -9,8 +9,7 @@
 //   void advance(int steps)
 //   void prefetch()                  is called once in each turn
 //
-// conv/gemm.h reads A through tables of offsets, and recurrent/product.cc at fixed pitches. Every
-// sum runs in the order of K, whatever the shape of its tile.
+// Every sum runs in the order of K, whatever the shape of its tile.
 #pragma once
 
 #include "simd.h"
@@ -57,7 +56,7 @@ LAYERKIT_INLINE void add_outer_product(Vec (&sums)[kRows][kVectors], const Opera
   }
 }
 
-// Sums so many steps, and then calls finish(row, its kVectors sums) for each row.
+// Sums so many steps, and then calls finish(the tile's sums).
 template <int kRows, int kVectors, typename Operands, typename Finish>
 LAYERKIT_INLINE void microkernel(Operands operands, Index steps, const Finish& finish) {
   static_assert(kRows <= 8 && kVectors <= 8, "a loop that is not unrolled keeps sums in memory");
@@ -72,7 +71,7 @@ LAYERKIT_INLINE void microkernel(Operands operands, Index steps, const Finish& f
     add_outer_product(sums, operands, 0);
     operands.advance(1);
   }
-  unrolled<kRows>([&](auto row) LAYERKIT_INLINE_LAMBDA { finish(row, sums[row]); });
+  finish(sums);
 }
 
 }  // namespace layerkit

@@ -1,16 +1,16 @@
 // A panel of one vector on AVX-512, which is any layer of 16 channels.
 //
-// The plain GEMM (gemm.h) then loads an entry of A for every multiplication, and has too few sums
+// The plain GEMM (indirect.h) then loads an entry of A for every multiplication, and has too few sums
 // to hide their latency. Where entries lie in pairs, one load broadcasts both into alternate lanes.
 // It meets two shuffles of B, in a register tile of 8 by 2, and the sums are put back in order at
 // the end.
 #pragma once
 
-#include "conv/gemm.h"
+#include "gemm/indirect.h"
 
 #if defined(__AVX512F__)
 
-namespace layerkit::conv {
+namespace layerkit {
 
 constexpr int kPairs = 8;
 // The shuffles without a mask draw false warnings from GCC 12.
@@ -43,37 +43,42 @@ struct PairedOperands : IndirectOperands<kPairs, 1, false> {
   LAYERKIT_INLINE void advance(int count) { IndirectOperands::advance(count * kSteps); }
 };
 
-// For Pairs::kOfSteps. Even and odd steps are summed apart.
+// For Pairs::kOfSteps. Even and odd steps are summed apart. finish(row, sum) takes each result.
 template <typename Finish>
 __attribute__((noinline)) void multiply_step_pairs(const Gemm gemm, const Finish finish) {
   for (Index first = 0; first < gemm.row_count; first += kPairs) {
-    microkernel<kPairs, 2>(PairedOperands<Pairs::kOfSteps>(gemm, first), gemm.step_count / 2,
-                           [&](Index row, const Vec* sums) LAYERKIT_INLINE_LAMBDA {
-                             if (first + row >= gemm.row_count) return;
-                             finish(first + row, 0,
-                                    _mm512_shuffle_ps(sums[0], sums[1], 0x88) +
-                                        _mm512_shuffle_ps(sums[0], sums[1], 0xdd));
-                           });
+    microkernel<kPairs, 2>(
+        PairedOperands<Pairs::kOfSteps>(gemm, first), gemm.step_count / 2,
+        [&](const Vec(&tile)[kPairs][2]) LAYERKIT_INLINE_LAMBDA {
+          unrolled<kPairs>([&](auto row) LAYERKIT_INLINE_LAMBDA {
+            if (first + row >= gemm.row_count) return;
+            const Vec* sums = tile[row];
+            finish(first + row, _mm512_shuffle_ps(sums[0], sums[1], 0x88) +
+                                    _mm512_shuffle_ps(sums[0], sums[1], 0xdd));
+          });
+        });
   }
 }
 
-// For Pairs::kOfRows, with the same bits as the plain GEMM.
+// For Pairs::kOfRows, with the same bits as the plain GEMM. It takes whole tiles only, and returns
+// how many rows those have.
 template <typename Finish>
-__attribute__((noinline)) void multiply_row_pairs(Gemm gemm, const Finish finish) {
+__attribute__((noinline)) Index multiply_row_pairs(const Gemm gemm, const Finish finish) {
   Index first = 0;
   for (; first + 2 * kPairs <= gemm.row_count; first += 2 * kPairs) {
     microkernel<kPairs, 2>(
         PairedOperands<Pairs::kOfRows>(gemm, first), gemm.step_count,
-        [&](Index pair, const Vec* sums) LAYERKIT_INLINE_LAMBDA {
-          finish(first + 2 * pair, 0, _mm512_mask_moveldup_ps(sums[0], 0xaaaa, sums[1]));
-          finish(first + 2 * pair + 1, 0, _mm512_mask_movehdup_ps(sums[1], 0x5555, sums[0]));
+        [&](const Vec(&tile)[kPairs][2]) LAYERKIT_INLINE_LAMBDA {
+          unrolled<kPairs>([&](auto pair) LAYERKIT_INLINE_LAMBDA {
+            const Vec* sums = tile[pair];
+            finish(first + 2 * pair, _mm512_mask_moveldup_ps(sums[0], 0xaaaa, sums[1]));
+            finish(first + 2 * pair + 1, _mm512_mask_movehdup_ps(sums[1], 0x5555, sums[0]));
+          });
         });
   }
-  gemm.rows += first;
-  gemm.row_count -= first;
-  multiply<1, false>(gemm, [=](Index row, Index, Vec sum) { finish(first + row, 0, sum); });
+  return first;
 }
 
-}  // namespace layerkit::conv
+}  // namespace layerkit
 
 #endif
