@@ -18,6 +18,8 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=fast -fno-math-errno)
+# Joining two stores of indices into one makes the next read of them wait for all earlier stores.
+add_compile_options(-fno-tree-slp-vectorize)
 include_directories(csrc)
 
 find_package(Threads REQUIRED)

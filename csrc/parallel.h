@@ -1,16 +1,16 @@
 // Parallel loops on a thread pool that the caller may itself be running on.
 //
 // Waiting for a task to start, or at a barrier, could deadlock there. So the caller and its helpers
-// claim iterations from one counter, the caller waits only for iterations that were claimed, and a
+// claim iterations (shares.h), the caller waits only for iterations that were claimed, and a
 // helper that starts late finds none and leaves.
 #pragma once
 
 #include <algorithm>
-#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <thread>
+
+#include "shares.h"
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
@@ -54,40 +54,34 @@ class Workers {
   // How many threads a loop of so many iterations runs on at most, the caller included.
   int64_t count(int64_t iterations = INT64_MAX) const { return std::min(count_, iterations); }
 
-  // Calls body(iteration, worker) for every iteration. They start in ascending order. No two
-  // threads share a `worker`, which is less than count(iterations). `body` must not throw.
+  // Calls body(iteration, worker) for every iteration. No two threads share a `worker`, which is
+  // less than count(iterations). `body` must not throw.
   template <typename Body>
   void parallel_for(int64_t iterations, const Body& body) const {
     const FlushSubnormals flush;
-    if (count(iterations) <= 1) {
+    const int64_t threads = count(iterations);
+    if (threads <= 1) {
       for (int64_t iteration = 0; iteration < iterations; ++iteration) body(iteration, int64_t{0});
       return;
     }
-    const auto progress = std::make_shared<Progress>();
+    const auto shares = std::make_shared<Shares>(threads);
+    shares->deal(iterations);
     // `body` dies with the caller's frame, so it is touched only after a successful claim.
-    const auto work = [progress, iterations, loop = &body](int64_t worker) {
-      for (int64_t iteration; (iteration = progress->claimed++) < iterations;) {
-        (*loop)(iteration, worker);
-        progress->finished.fetch_add(1, std::memory_order_release);
-      }
+    const auto work = [shares, loop = &body](int64_t worker) {
+      shares->work(worker, [&](int64_t iteration) { (*loop)(iteration, worker); });
     };
-    for (int64_t worker = 1; worker < count(iterations); ++worker) {
-      schedule_(worker, [work, worker] {
+    const int64_t own = shares->join();
+    for (int64_t helper = 1; helper < threads; ++helper) {
+      schedule_(helper, [work, shares] {
         const FlushSubnormals helper_flush;
-        work(worker);
+        work(shares->join());
       });
     }
-    work(0);
-    while (progress->finished.load(std::memory_order_acquire) < iterations) {
-      std::this_thread::yield();
-    }
+    work(own);
+    shares->wait();
   }
 
  private:
-  struct Progress {
-    std::atomic<int64_t> claimed{0}, finished{0};
-  };
-
   int64_t count_;
   Schedule schedule_;
 };

@@ -80,17 +80,19 @@ template <typename T = float>
 class Scratch {
  public:
   explicit Scratch(Index size, Index parts = 1)
-      : pitch_(round_up(size * sizeof(T), kCacheLineBytes) / sizeof(T)),
-        block_(BlockCache::instance().take(pitch_ * parts * sizeof(T))) {}
+      : block_(BlockCache::instance().take(round_up(size * sizeof(T), kCacheLineBytes) * parts)),
+        // Spread over the whole block, a worker's part is where its core had one before.
+        pitch_(block_.bytes / std::max<Index>(parts, 1) / kCacheLineBytes * kCacheLineBytes) {}
   Scratch(const Scratch&) = delete;
   Scratch& operator=(const Scratch&) = delete;
   ~Scratch() { BlockCache::instance().give_back(block_); }
 
-  T* part(Index index = 0) const { return static_cast<T*>(block_.data) + index * pitch_; }
+  T* part(Index index = 0) const { return reinterpret_cast<T*>(static_cast<char*>(block_.data) + index * pitch_); }
 
  private:
-  Index pitch_;
   BlockCache::Block block_;
+  // In bytes.
+  Index pitch_;
 };
 
 }  // namespace layerkit

@@ -38,8 +38,14 @@ std::vector<ChannelBlock> cut_channels(const Channels& channels, Index most_inpu
 
 std::vector<Range> guided_ranges(Index count, Index threads) {
   std::vector<Range> ranges;
-  for (Index first = 0; first < count; first = ranges.back().end) {
-    ranges.push_back({first, first + ceil_div(count - first, 2 * threads)});
+  // Every thread's share has equally many.
+  const Index shares = std::min(threads, count), halvings = 63 - __builtin_clzll(count / shares);
+  for (Index share = 0; share < shares; ++share) {
+    Range left = part_of(count, shares, share);
+    for (Index step = 0; step < halvings; ++step, left.first = ranges.back().end) {
+      ranges.push_back({left.first, left.first + left.size() / 2});
+    }
+    ranges.push_back(left);
   }
   return ranges;
 }

@@ -24,8 +24,7 @@ std::vector<float> padded(const Tensor* vector, Index size, float otherwise) {
 
 }  // namespace
 
-void VoxelReader::read(const VoxelGrid& given, Range channels, const Packed to) const {
-  const VoxelGrid grid = given;
+void VoxelReader::read(const VoxelGrid& grid, Range channels, const Packed& to) const {
   const Index lanes = channels.size(), width = round_up(lanes, kLanes);
   const bool is_dense = grid.column_pitch == lanes && to.column_pitch == lanes;
   if (is_dense && !affine_ && activation_.is_identity()) {
@@ -60,7 +59,7 @@ void VoxelReader::read(const VoxelGrid& given, Range channels, const Packed to) 
 
 // All but a curve. A narrow voxel's coefficients stay in registers. Its last vector comes first,
 // so that the others overwrite what it spills into the next voxel.
-void VoxelReader::read_voxels(const VoxelGrid grid, Range channels, const Packed to) const {
+void VoxelReader::read_voxels(const VoxelGrid& grid, Range channels, const Packed& to) const {
   const Elements elements = elements_;
   const Index lanes = channels.size(), first = grid.offset + channels.first, pitch = channels_;
   const float* affine =
@@ -185,12 +184,12 @@ LAYERKIT_INLINE void VoxelWriter::write_each(Range channels, const Voxels& voxel
   });
 }
 
-void VoxelWriter::write(const VoxelGrid& given, Range channels, const Packed sums) const {
-  const auto voxels = [&, grid = given](const auto& body) LAYERKIT_INLINE_LAMBDA {
+void VoxelWriter::write(const VoxelGrid& given, Range channels, const Packed& sums) const {
+  const auto voxels = [&, grid = given, data = sums.data, row_pitch = sums.row_pitch, pitch = sums.column_pitch](const auto& body) LAYERKIT_INLINE_LAMBDA {
     for (Index row = 0; row < grid.rows; ++row) {
       for (Index column = 0; column < grid.columns; ++column) {
         body(grid.offset + row * grid.row_pitch + column * grid.column_pitch,
-             sums.data + row * sums.row_pitch + column * sums.column_pitch);
+             data + row * row_pitch + column * pitch);
       }
     }
   };

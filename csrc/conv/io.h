@@ -45,12 +45,12 @@ class VoxelReader {
   }
 
   // Lanes that hold no channel get zero. They may run into the next voxel, which they do not spoil.
-  void read(const VoxelGrid& grid, Range channels, Packed to) const;
+  void read(const VoxelGrid& grid, Range channels, const Packed& to) const;
 
   const void* address(Index offset) const { return elements_.address(offset); }
 
  private:
-  void read_voxels(VoxelGrid grid, Range channels, Packed to) const;
+  void read_voxels(const VoxelGrid& grid, Range channels, const Packed& to) const;
 
   Elements elements_;
   Index channels_, sample_size_;
@@ -66,7 +66,7 @@ class VoxelWriter {
               Activation activation);
 
   // It may overwrite all floats in the rows of `sums`.
-  void write(const VoxelGrid& grid, Range channels, Packed sums) const;
+  void write(const VoxelGrid& grid, Range channels, const Packed& sums) const;
   // Likewise for a list of voxels, whose sums are `pitch` apart.
   void write(const Index* offsets, Index count, Range channels, float* sums, Index pitch) const;
   // Call it at the end of each task.

@@ -164,10 +164,9 @@ void reduce_columns(const Workers& workers, const Matrices& m, Index group,
   }
   std::vector<Total> totals(m.samples * slices * vectors);
   const auto totals_of = [&](Index sample) { return &totals[sample * slices * vectors]; };
-  // Backwards: the op before this one left the end in the cache, and the next one wants the start.
   const Index tasks = m.samples * slices * strips;
-  workers.parallel_for(tasks, [&](Index turn, Index) {
-    const Index task = tasks - 1 - turn, sample = task / strips / slices;
+  workers.parallel_for(tasks, [&](Index task, Index) {
+    const Index sample = task / strips / slices;
     sum_part(sample, task / strips % slices, task % strips, totals_of(sample));
   });
   for (Index sample = 0; sample < m.samples; ++sample) finish_sample(sample, totals_of(sample));

@@ -7,8 +7,6 @@
 #pragma once
 
 #include <atomic>
-#include <thread>
-#include <vector>
 
 #include "kernel.h"
 #include "scratch.h"
@@ -21,8 +19,10 @@ class Team {
   template <typename Lead>
   static void gather(const Workers& workers, Index size, const Lead& lead) {
     Team team(size);
-    workers.parallel_for(size, [&](Index member, Index) {
-      if (member > 0) return team.follow(member);
+    std::atomic<bool> has_leader{false};
+    workers.parallel_for(size, [&](Index, Index member) {
+      if (has_leader.exchange(true)) return team.follow(member);
+      team.leader_ = member;
       lead(team);
       team.dismissed_.store(true, std::memory_order_relaxed);
     });
@@ -35,72 +35,37 @@ class Team {
   template <typename Body>
   void for_each(Index tasks, const Body& body) {
     if (tasks <= 1 || size() == 1) {
-      for (Index task = 0; task < tasks; ++task) body(task, Index{0});
+      for (Index task = 0; task < tasks; ++task) body(task, leader_);
       return;
     }
     body_ = &body;
     invoke_ = [](const void* body, Index task, Index member) {
       (*static_cast<const Body*>(body))(task, member);
     };
-    unfinished_.store(tasks, std::memory_order_relaxed);
-    for (Index member = size(); member-- > 0;) {
-      const uint64_t first = ceil_div(tasks * member, size());
-      const uint64_t end = ceil_div(tasks * (member + 1), size());
-      shares_[member].tasks.store(first << 32 | end, std::memory_order_release);
-    }
-    work(0);
-    for (Index spins = 0; unfinished_.load(std::memory_order_acquire) > 0;) relax(spins++);
+    shares_.deal(tasks);
+    work(leader_);
+    shares_.wait();
   }
 
  private:
-  // The first and the end of a range of tasks, 32 bits each.
-  struct alignas(kCacheLineBytes) Share {
-    std::atomic<uint64_t> tasks{0};
-  };
-
-  static constexpr Index kSpinsBeforeYielding = 2000;
-
   explicit Team(Index size) : shares_(size) {}
 
   void follow(Index member) {
     for (Index spins = 0; !dismissed_.load(std::memory_order_relaxed); relax(spins++)) {
-      const uint64_t own = shares_[member].tasks.load(std::memory_order_relaxed);
-      if (is_empty(own)) continue;
+      if (!shares_.has_work(member)) continue;
       work(member);
       spins = 0;
     }
   }
 
-  // Runs the member's own tasks from the front, then those of the others from the back.
   void work(Index member) {
-    Index finished = 0;
-    for (Index offset = 0; offset < size(); ++offset) {
-      std::atomic<uint64_t>& share = shares_[(member + offset) % size()].tasks;
-      for (uint64_t tasks = share.load(std::memory_order_relaxed); !is_empty(tasks);) {
-        const uint64_t rest = offset == 0 ? tasks + (uint64_t{1} << 32) : tasks - 1;
-        if (!share.compare_exchange_weak(tasks, rest, std::memory_order_acquire)) continue;
-        // The loop cannot end, nor its body change, before this task counts as finished.
-        invoke_(body_, offset == 0 ? tasks >> 32 : uint32_t(rest), member);
-        ++finished;
-        tasks = rest;
-      }
-    }
-    if (finished > 0) unfinished_.fetch_sub(finished, std::memory_order_release);
+    shares_.work(member, [&](Index task) { invoke_(body_, task, member); });
   }
 
-  static bool is_empty(uint64_t tasks) { return tasks >> 32 == uint32_t(tasks); }
-
-  static void relax(Index spins) {
-    if (spins >= kSpinsBeforeYielding) return std::this_thread::yield();
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#endif
-  }
-
-  std::vector<Share> shares_;
+  Shares shares_;
+  Index leader_ = 0;
   alignas(kCacheLineBytes) std::atomic<bool> dismissed_{false};
-  alignas(kCacheLineBytes) std::atomic<Index> unfinished_{0};
-  const void* body_ = nullptr;
+  alignas(kCacheLineBytes) const void* body_ = nullptr;
   void (*invoke_)(const void*, Index, Index) = nullptr;
 };
 

@@ -15,9 +15,9 @@ namespace layerkit::conv::direct {
 namespace {
 
 // So many rows are multiplied and then stored, while their sums are in the first-level cache.
-constexpr Index kStoredRows = 24;
+const Index kStoredRows = KNOB("SR", 24);
 // So many floats of shared weights stay in the second-level cache from box to box.
-constexpr Index kCachedWeights = 32 << 10;
+const Index kCachedWeights = KNOB("CW", 32) << 10;
 
 // The rows of a box for which some terms read more than the padding before and behind the volume.
 // On two planes, that is two thirds of the work.

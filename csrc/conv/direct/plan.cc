@@ -4,13 +4,13 @@ namespace layerkit::conv::direct {
 namespace {
 
 // The most outputs in a box. Their sums stay in the second-level cache.
-constexpr Index kBoxOutputs = 1024, kGradientBoxOutputs = 512;
+const Index kBoxOutputs = KNOB("BO",1024), kGradientBoxOutputs = KNOB("GB", 512);
 // So many tasks for each thread even out their loads.
 constexpr Index kTasksPerThread = 4;
 // Weights that serve no more boxes than this are packed locally.
-constexpr Index kFewBoxes = 2;
+const Index kFewBoxes = KNOB("FB", 2), kIP = KNOB("IP", 1);
 // Enough terms in a kernel gradient's channel block to repay packing the output's gradient.
-constexpr Index kGradientBlockTerms = 384;
+const Index kGradientBlockTerms = KNOB("GT", 384);
 
 double cost_per_output(const Channels& channels, Index taps, Lanes lanes) {
   // Summing the lanes of a vector, and the slowing of a GEMM with a load for each multiply-add.
@@ -94,7 +94,7 @@ Plan::Plan(const Channels& channels, const std::vector<Phase>& given_phases, Lan
     all_terms += terms;
     k_blocks += blocks;
   }
-  may_read_in_place = lanes == Lanes::kOutputs && std::all_of(given_phases.begin(), given_phases.end(), is_pointwise);
+  may_read_in_place = kIP && lanes == Lanes::kOutputs && std::all_of(given_phases.begin(), given_phases.end(), is_pointwise);
   // Channel blocks share their packed inputs, unless the boxes alone make too few tasks.
   const Index sets = layout.lanes == Lanes::kGroups ? layout.blocks.size() : channels.groups;
   const Index per_set = layout.blocks.size() / sets;

@@ -16,7 +16,7 @@ double cost(const Channels& channels, const Phase& phase, Lanes lanes, bool are_
 // The K of one phase's GEMM: its terms, which are the same for every channel block.
 struct PhaseTerms {
   // So many terms of a panel stay in the first-level cache.
-  static constexpr Index kBlockTerms = 2048 / kLanes;
+  static inline Index kBlockTerms = KNOB("KT", 2048 / kLanes);
 
   Range k_block(Index index) const { return part_of(offsets.size(), k_blocks, index); }
 
@@ -70,7 +70,7 @@ struct Plan {
 struct GradientPlan {
   // Each voxel of a K block brings a cache line of inputs and a row of the panel to the
   // first-level cache.
-  static constexpr Index kBlockVoxels = 128;
+  static inline Index kBlockVoxels = KNOB("KV", 128);
 
   GradientPlan(const Channels& channels, const Phase& phase, Lanes lanes);
 
