@@ -35,6 +35,13 @@ class Options {
     entries_.push_back({std::string(name), {}, std::string(text)});
   }
 
+  Options with(std::string_view name, int64_t value) const {
+    Options changed;
+    changed.add(name, std::vector{value});
+    changed.entries_.insert(changed.entries_.end(), entries_.begin(), entries_.end());
+    return changed;
+  }
+
   bool has(std::string_view name) const {
     for (const Entry& entry : entries_) {
       if (entry.name == name) return true;

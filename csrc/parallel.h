@@ -54,6 +54,9 @@ class Workers {
   // How many threads a loop of so many iterations runs on at most, the caller included.
   int64_t count(int64_t iterations = INT64_MAX) const { return std::min(count_, iterations); }
 
+  // For one of so many jobs that run side by side.
+  Workers shared_by(int64_t jobs) const { return {(count_ + jobs - 1) / jobs, schedule_}; }
+
   // Calls body(iteration, worker) for every iteration. No two threads share a `worker`, which is
   // less than count(iterations). `body` must not throw.
   template <typename Body>

@@ -11,9 +11,7 @@ struct Gelu {
   template <typename V>
   static LAYERKIT_INLINE V gate(const V& z) {
     const V size = each([](Vec v) { return Vec(IntVec(v) & INT32_MAX); }, z);
-    const V tail = two_to_the<false>(
-        polynomial(size, -7.35230471e-7f, 1.33228329e-5f, -6.01997465e-5f, -4.40228558e-4f,
-                          7.44795938e-3f, -0.0527450606f, -0.45913571f, -1.15111194f, -1));
+    const V tail = exp<false>(polynomial(size, -5.09622928e-07f, 9.23468406e-06f, -4.17272846e-05f, -0.000305143184f, 0.00516253205f, -0.03656009f, -0.318248623f, -0.797889996f, -0.693147181f));
     return each([](Vec v, Vec t) { return IntVec(v) < 0 ? t : 1 - t; }, z, tail);
   }
   template <typename V>
@@ -22,7 +20,7 @@ struct Gelu {
   }
   template <typename V>
   static LAYERKIT_INLINE V slope(const V& z) {
-    return gate(z) + z * 0.39894228f * two_to_the<false>(z * z * (-0.5f * kLog2E));
+    return gate(z) + z * 0.39894228f * exp<false>(z * z * -0.5f);
   }
 };
 
@@ -52,11 +50,11 @@ struct Elu {
   template <typename V>
   static LAYERKIT_INLINE V value(const V& z) {
     return each([](Vec v, Vec low) { return v > 0 ? v : low; }, z,
-                two_to_the_minus_one(z * kLog2E));
+                exp_minus_one(z));
   }
   template <typename V>
   static LAYERKIT_INLINE V slope(const V& z) {
-    return two_to_the<false>(each([](Vec v) { return smaller(Vec{}, v); }, z) * kLog2E);
+    return exp<false>(each([](Vec v) { return smaller(Vec{}, v); }, z));
   }
 };
 

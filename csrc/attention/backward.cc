@@ -143,7 +143,7 @@ class Backward : Problem {
     const float top = saved[0], reciprocal = 1 / saved[1];
     for (const Edit& edit : weight_edits) apply(edit, 0, job.entry, query, keys, gradient);
     for_each_group(round_up(keys.size(), kLanes), [&](Index at, auto load) LAYERKIT_INLINE_LAMBDA {
-      const auto weights = unnormalized(load(row + at), top) * reciprocal;
+      const auto weights = exp<false>(load(row + at) - top) * reciprocal;
       store(row + at, weights);
       store(gradient + at, weights * (load(gradient + at) - mean));
     });

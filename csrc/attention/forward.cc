@@ -86,12 +86,12 @@ class Forward : Problem {
       const float top = rows.greatest[row];
       Vec sum{};
       for_each_group(floats, [&](Index at, auto load) LAYERKIT_INLINE_LAMBDA {
-        const auto weights = unnormalized(load(own + at), top);
+        const auto weights = exp<false>(load(own + at) - top);
         store(own + at, weights);
         sum += sum_members(weights);
       });
       if (rows.has_output && before[row] != top) {
-        const float decay = unnormalized(splat(before[row]), top)[0];
+        const float decay = exp<false>(splat(before[row]) - top)[0];
         rows.sum[row] *= decay;
         copy_floats(sums.row(row), sums.row(row), vectors_ * kLanes, decay);
       }

@@ -92,12 +92,6 @@ void for_each_key_block(Range keys, const Body& body) {
   }
 }
 
-// exp(score − greatest). The difference comes first, since a fill times log₂e may overflow.
-template <typename V>
-LAYERKIT_INLINE V unnormalized(const V& scores, float greatest) {
-  return two_to_the<false>((scores - greatest) * kLog2E);
-}
-
 LAYERKIT_INLINE void copy_floats(float* to, const float* from, Index count, float factor = 1) {
   for (Index at = 0; at < count; at += kLanes) store(to + at, load(from + at) * factor, count - at);
 }

@@ -165,8 +165,8 @@ void conv_pack(const Call& call) {
 
 // -> the text of the plan that would run on `threads`, padded with zeros
 void conv_plan(const Call& call) {
-  const Constraints wanted = constraints(call.options, call.options.integer("threads"));
   const Correlation correlation = described(call.options);
+  const Constraints wanted = constraints(call.options, call.options.integer("threads"));
   std::string text = call.options.text("of") == "conv_kernel_grad"
                          ? describe(make_gradient_plan(correlation, wanted))
                          : describe(make_plan(correlation, wanted));

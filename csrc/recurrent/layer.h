@@ -1,6 +1,8 @@
 // What the forward and the backward kernel share: their arguments, and how threads share a step.
 #pragma once
 
+#include <exception>
+
 #include "recurrent/cells.h"
 #include "recurrent/packed_sequences.h"
 #include "gemm/strided.h"
@@ -76,7 +78,7 @@ struct Layer {
 
 // Runs Kernel<Cell>(call) for the call's cell, named as in layerkit/recurrent/native.py.
 template <template <typename> class Kernel>
-void run_for_cell(const Call& call) {
+void run_one_direction(const Call& call) {
   const auto run = [&](auto&& kernel) {
     Team::gather(call.workers, kernel.threads, [&](Team& team) { kernel.run(team); });
   };
@@ -90,8 +92,32 @@ void run_for_cell(const Call& call) {
   run(Kernel<Gru<true>>(call));
 }
 
+// With the option `both_directions`, the second half of the inputs and results is another call, in
+// the other direction. Each gets half of the threads, which then need not meet at every step.
+template <template <typename> class Kernel>
+void run_for_cell(const Call& call) {
+  if (!call.options.flag("both_directions")) return run_one_direction<Kernel>(call);
+  std::exception_ptr errors[2];
+  call.workers.parallel_for(2, [&](Index second, Index) {
+    const auto half = [&](const std::vector<Tensor>& all) {
+      const auto first = all.begin() + second * all.size() / 2;
+      return std::vector<Tensor>(first, first + all.size() / 2);
+    };
+    try {
+      const Options options = call.options.with("reverse", call.options.flag("reverse") != second);
+      run_one_direction<Kernel>(
+          {half(call.inputs), half(call.results), options, call.workers.shared_by(2)});
+    } catch (...) {
+      errors[second] = std::current_exception();
+    }
+  });
+  for (const std::exception_ptr& error : errors) {
+    if (error) std::rethrow_exception(error);
+  }
+}
+
 inline OptionNames layer_options() {
-  return {"cell", "reverse", "holds", "all_parts", "memory", "summed"};
+  return {"cell", "reverse", "holds", "all_parts", "memory", "summed", "both_directions"};
 }
 
 // Takes the next `kCount` arrays of a call.
@@ -133,12 +159,11 @@ inline Index threads_by_units(const Team& team, const Layer& layer, Index active
   // One tile of rows hides the reading of the kernel, and two if that is larger than most caches.
   constexpr Index kWeightsInCache = 1 << 20;
   const Index enough_rows = (layer.weights[1].size() > kWeightsInCache ? 2 : 1) * kTileRows;
-  // Meeting after a phase takes about as long as reading this many weights. It must pay several
-  // times over where the threads could share the batch instead.
-  constexpr Index kWeightsPerMeeting = 1 << 14;
-  const Index worth_a_thread = (active < team.size() ? 1 : 4) * kWeightsPerMeeting;
+  // Meeting after a phase takes about as long as reading this many weights, on cores that do not
+  // share their last cache.
+  constexpr Index kWeightsPerMeeting = 1 << 16;
   const Index threads =
-      std::min({team.size(), layer.weights[1].size() / worth_a_thread, layer.vectors});
+      std::min({team.size(), layer.weights[1].size() / kWeightsPerMeeting, layer.vectors});
   const bool pays =
       active < enough_rows * team.size() && threads >= std::min(team.size(), ceil_div(active, 4));
   return pays ? std::max<Index>(threads, 1) : 1;

@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -64,11 +64,15 @@ def report(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report
         graph = CautiousWalker("meaning", accelerated="original").graph(call.jaxpr)
     if staging.has_symbolic_shapes(graph):
         return Report([Row("all", "", "", False, "its shapes are symbolic")])
-    rows: dict[Node, Row] = {}
+    rows: dict[Hashable, Row] = {}
 
     def note(node: Node, reason: str) -> None:
-        if node.layer and node.layer.is_listed:
-            rows[node] = Row(node.layer.kind, _input(node), _place(node), not reason, reason)
+        if not (node.layer and node.layer.is_listed):
+            return
+        # A layer may be tried in several ways. Its row gives the first reason, unless one of them ran.
+        key = node.layer.kind, node.equations
+        if key not in rows or not reason:
+            rows[key] = Row(node.layer.kind, _input(node), _place(node), not reason, reason)
 
     rewriter = Rewriter(note)
     jax.make_jaxpr(lambda *a: list(map(as_array, rewriter.run(graph, a))))(*call.arrays)

@@ -1,7 +1,7 @@
 """The layers as calls of the C++ kernels in `csrc/recurrent`, whose `layer.h` reads them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from layerkit._core.native import Library, Options
+from layerkit._core.partitioning import BatchAxes
 from layerkit.recurrent.cells import LSTMParams, RNNParams
 from layerkit.recurrent.definition import Cell
 from layerkit.recurrent.schedule import Schedule
@@ -33,13 +34,56 @@ class Memory(NamedTuple):
         return [reads * columns, *(len(bias) for bias in self.weights[1::2]), size]
 
 
+class _Request(NamedTuple):
+    """One direction's part of a kernel's call. `finish` takes that part's results."""
+
+    kernel: str
+    results: list[jax.ShapeDtypeStruct]
+    inputs: list[Array]
+    options: Options
+    batch_axes: BatchAxes
+    finish: Callable[[Sequence[Array]], Any]
+    sample_inputs: int = 0
+
+
+def _call(library: Library, first: _Request, *second: _Request) -> list[Any]:
+    requests, count = (first, *second), len(first.results)
+    results = library.call(
+        first.kernel,
+        first.results * len(requests),
+        *(array for request in requests for array in request.inputs),
+        options={**first.options, "both_directions": bool(second)},
+        sample_inputs=0 if second else first.sample_inputs,
+        batch_axes=(list(first.batch_axes[0]) * len(requests), list(first.batch_axes[1]) * len(requests)),
+    )
+    return [each.finish(results[i * count : (i + 1) * count]) for i, each in enumerate(requests)]
+
+
+def forward(library: Library, *args: Any, **options: Any) -> tuple[Any, Any]:
+    """`xla.forward`. Without `save`, its second result is `None`."""
+    return _call(library, _forward(*args, **options))[0]
+
+
+def backward(library: Library, *args: Any, **options: Any) -> tuple[Any, Array, Any, Any]:
+    """`xla.backward`. With a `memory`, the first gradient is that of `(params, memory.weights)`."""
+    return _call(library, _backward(*args, **options))[0]
+
+
+def forward_both(library: Library, cell: Cell, directions: Any, *, save: bool) -> list[Any]:
+    """`forward` on each of two tuples of arguments. They differ in direction, and in no shape."""
+    return _call(library, *(_forward(cell, *args, save=save) for args in directions))
+
+
+def backward_both(library: Library, cell: Cell, directions: Any) -> list[Any]:
+    return _call(library, *(_backward(cell, *args) for args in directions))
+
+
 def run(library: Library, cell: Cell, *args: Any) -> tuple[Array, Any, Any]:
     """`definition.run`."""
     return forward(library, cell, *args, save=False)[0]
 
 
-def forward(
-    library: Library,
+def _forward(
     cell: Cell,
     params: Any,
     x: Array,
@@ -49,8 +93,7 @@ def forward(
     *,
     save: bool = True,
     memory: Memory | None = None,
-) -> tuple[Any, Any]:
-    """`xla.forward`. Without `save`, its second result is `None`."""
+) -> _Request:
     *batch, steps, _ = x.shape
     parts, structure = jax.tree.flatten(state)
     widths, count = [part.shape[-1] for part in parts], len(parts)
@@ -60,34 +103,33 @@ def forward(
     saved_widths = saved_widths if save else []
     per_sequence = [_flags(schedule, x), x, *parts, *jax.tree.leaves(initial_state)]
     weights, returned = _weights(params, memory), count + len(shown_widths)
-    results = library.call(
+
+    def finish(results: Sequence[Array]) -> tuple[Any, Any]:
+        shown = [array.reshape(*batch, *array.shape[1:]) for array in results[:returned]]
+        outputs = shown[-1]
+        states = jax.tree.unflatten(structure, shown[count:]) if schedule.return_states else None
+        if schedule.return_states and not schedule.hold_outputs:
+            outputs = schedule.without_padding(outputs)
+        kept = [array.reshape(steps, *batch, array.shape[-1]) for array in results[returned:]]
+        saved = (
+            Saved(jax.tree.unflatten(structure, kept[:count]), tuple(kept[count:])) if save else None
+        )
+        return (outputs, jax.tree.unflatten(structure, shown[:count]), states), saved
+
+    return _Request(
         "recurrent_forward",
         [_floats((math.prod(batch), width)) for width in widths]
         + [_floats((math.prod(batch), steps, width)) for width in shown_widths]
         + [_floats((steps, math.prod(batch), width)) for width in saved_widths],
-        *(_merge(array, 0, batch) for array in per_sequence),
-        *weights,
-        options=_options(cell, params, schedule, memory),
+        [*(_merge(array, 0, batch) for array in per_sequence), *weights],
+        _options(cell, params, schedule, memory),
+        ([0] * len(per_sequence) + [None] * len(weights), [0] * returned + [1] * len(saved_widths)),
+        finish,
         sample_inputs=0 if save else len(per_sequence),
-        batch_axes=(
-            [0] * len(per_sequence) + [None] * len(weights),
-            [0] * returned + [1] * len(saved_widths),
-        ),
     )
-    shown = [array.reshape(*batch, *array.shape[1:]) for array in results[:returned]]
-    outputs = shown[-1]
-    states = jax.tree.unflatten(structure, shown[count:]) if schedule.return_states else None
-    if schedule.return_states and not schedule.hold_outputs:
-        outputs = schedule.without_padding(outputs)
-    kept = [array.reshape(steps, *batch, array.shape[-1]) for array in results[returned:]]
-    saved = (
-        Saved(jax.tree.unflatten(structure, kept[:count]), tuple(kept[count:])) if save else None
-    )
-    return (outputs, jax.tree.unflatten(structure, shown[:count]), states), saved
 
 
-def backward(
-    library: Library,
+def _backward(
     cell: Cell,
     params: Any,
     x: Array,
@@ -96,8 +138,7 @@ def backward(
     cotangents: Any,
     *,
     memory: Memory | None = None,
-) -> tuple[Any, Array, Any, Any]:
-    """`xla.backward`. With a `memory`, the first gradient is that of `(params, memory.weights)`."""
+) -> _Request:
     d_outputs, d_state, d_states = cotangents
     d_traces = [d_outputs]
     if schedule.return_states:
@@ -111,30 +152,32 @@ def backward(
     ]
     per_step = [_merge(array, 1, batch) for array in jax.tree.leaves(saved)]
     like_results = x, *parts, *parts
-    results = library.call(
+
+    def finish(results: Sequence[Array]) -> tuple[Any, ...]:
+        d_x, *gradients = (
+            result.reshape(like.shape)
+            for result, like in zip(results, (*like_results, *weights), strict=True)
+        )
+        count = len(parts)
+        pairs = zip(params, gradients[-4:], strict=False)
+        d_params = type(params)(*(None if weight is None else gradient for weight, gradient in pairs))
+        d_first, d_initial = (
+            jax.tree.unflatten(structure, gradients[start : start + count]) for start in (0, count)
+        )
+        return (d_params, gradients[2 * count : -4]) if memory else d_params, d_x, d_first, d_initial
+
+    return _Request(
         "recurrent_backward",
         [_floats(_merge(array, 0, batch).shape) for array in like_results]
         + [_floats(array.shape) for array in weights],
-        *per_sequence,
-        *per_step,
-        *weights,
-        options=_options(cell, params, schedule, memory),
-        batch_axes=(
+        [*per_sequence, *per_step, *weights],
+        _options(cell, params, schedule, memory),
+        (
             [0] * len(per_sequence) + [1] * len(per_step) + [None] * len(weights),
             [0] * len(like_results) + [None] * len(weights),
         ),
+        finish,
     )
-    d_x, *gradients = (
-        result.reshape(like.shape)
-        for result, like in zip(results, (*like_results, *weights), strict=True)
-    )
-    count = len(parts)
-    pairs = zip(params, gradients[-4:], strict=False)
-    d_params = type(params)(*(None if weight is None else gradient for weight, gradient in pairs))
-    d_first, d_initial = (
-        jax.tree.unflatten(structure, gradients[start : start + count]) for start in (0, count)
-    )
-    return (d_params, gradients[2 * count : -4]) if memory else d_params, d_x, d_first, d_initial
 
 
 def _merge(array: Array, axis: int, batch: Sequence[int]) -> Array:

@@ -6,9 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen as nn
+from flax import nnx
 from jax import lax
 
-from layerkit import accelerate
+from layerkit import GRU, LSTM, accelerate
 from layerkit.conv3d import conv3d
 from layerkit.norm import group_norm
 from layerkit.relevance import explain
@@ -81,6 +82,11 @@ CHAINS = {
     ),
     "layerkit's own layers": (own_layers, ["norm + relu + convolution"]),
     "an activation that is returned": (returned_too, ["norm + relu"]),
+    "squeeze and excitation": (
+        lambda x, k, s: conv(x * nn.sigmoid(x.mean((1, 2), keepdims=True)), k[:1, :1]) + x,
+        ["gate + convolution + sum"],
+    ),
+    "a gate for each position": (lambda x, k, s: conv(x * x[..., :1], k), []),
     "a sum that is read twice": (lambda x, k, s: (nn.relu(y := conv(x, k)), y + x), []),
     "a scale for each sample": (
         lambda x, k, s: frozen(conv(x, k), jnp.concatenate([s, -s])),
@@ -163,6 +169,12 @@ ACTIVATIONS = {
     "gelu by erf": (lambda z: z * (1 + lax.erf(z / np.float32(2**0.5))) / 2, "gelu"),
     "gelu by tanh": (nn.gelu, "gelu_tanh"),
     "silu": (nn.silu, "silu"),
+    "elu": (nn.elu, "elu"),
+    "relu6": (nn.relu6, "relu6"),
+    "PyTorch's relu6": (lambda z: jnp.where(z <= 0, 0, jnp.where(z >= 6, 6, z)), "relu6"),
+    "hard swish": (nn.hard_swish, "hard_swish"),
+    "a clip with half a slope at its ends": (lambda z: jnp.where(z < 9, jnp.clip(z, 0, 6), 6), None),
+    "an elu with a notch": (lambda z: jnp.where(z > 50, jnp.where(z < 51, 0, z), nn.elu(z)), None),
     "straight through": (straight_through, None),
     "another threshold": (lambda z: jnp.maximum(z, 0.1), None),
     "zero for NaN": (lambda z: jnp.where(z > 0, z, 0), None),
@@ -187,7 +199,7 @@ def test_activations_keep_their_slopes_at_zero(name):
     assert_same(function, x, KERNEL, np.round(4 * SCALE + 0.5) / 4)
 
 
-@pytest.mark.parametrize("name", ["relu", "leaky", "gelu", "gelu by tanh", "silu"])
+@pytest.mark.parametrize("name", ["relu", "leaky", "gelu", "gelu by tanh", "silu", "elu", "relu6", "hard swish"])
 def test_activations_over_their_whole_range(name, instruction_set):
     activation, _ = ACTIVATIONS[name]
     z = np.float32([*np.linspace(-12, 12, 1999), -1e30, 1e30, -100, 100, np.inf, -np.inf, np.nan])
@@ -229,9 +241,53 @@ def test_a_kernel_in_pytorchs_layout(shape, instruction_set):
     def function(x, kernel):
         return lax.conv(x, kernel, (1, 1), "SAME")
 
-    assert "reverse_axes" in lowered(accelerate(function), x, kernel)
+    # A pointwise kernel serves as it lies, in the transposed convolution.
+    assert ("reverse_axes" in lowered(accelerate(function), x, kernel)) == (shape[2:] != (1, 1))
     forms = with_gradients(accelerate(function)), with_gradients(function)
     assert_close(*jax.jit(lambda *args: [form(*args) for form in forms])(x, kernel))
+
+
+def valid(x, kernel, padding="VALID", **options):
+    return lax.conv_general_dilated(x, kernel, (1, 2), padding, dimension_numbers=NUMBERS, **options)
+
+
+def padded(x, widths, fill=0.0):
+    return lax.pad(x, fill, [(0, 0, 0), *widths, (0, 0, 0)])
+
+
+BORDERS = {
+    "a padding": (lambda x, k: valid(padded(x, [(0, 3, 0), (2, 1, 0)]), k), 0),
+    "a causal crop": (lambda x, k: valid(x, k, [(2, 2), (4, 4)])[:, :5, 1:-1], 0),
+    "both": (lambda x, k: valid(padded(x, [(2, 2, 0), (0, 0, 0)]), k)[:, :5], 0),
+    "a padding with ones": (lambda x, k: valid(padded(x, [(1, 1, 0)] * 2, 1.0), k), 1),
+    "a padding between entries": (lambda x, k: valid(padded(x, [(1, 1, 1)] * 2), k), 1),
+    "a padding of samples": (lambda x, k: valid(jnp.pad(x, [(1, 0), (1, 1), (0, 0), (0, 0)]), k), 1),
+    "a crop past the padding": (lambda x, k: valid(x, k, [(1, 1), (1, 1)])[:, 2:], 1),
+    "a crop of channels": (lambda x, k: valid(x, k, [(1, 1), (1, 1)])[:, 1:, :, 1:], 1),
+}
+
+
+@pytest.mark.parametrize("name", BORDERS)
+def test_a_border_goes_into_the_convolution(name):
+    function, left = BORDERS[name]
+    text = lowered(accelerate(function), X, KERNEL)
+    assert count("pad", text) + count("slice", text) == left
+    assert_same(function, X, KERNEL)
+
+
+@pytest.mark.parametrize("cell", [LSTM, GRU])
+def test_two_directions_run_in_one_call(cell, instruction_set):
+    first, second = (cell(4, 11, rngs=nnx.Rngs(seed)) for seed in (0, 1))
+    graph, weights = nnx.split((first, second))
+
+    def function(weights, x):
+        first, second = nnx.merge(graph, weights)
+        options = {"lengths": np.array([30, 7])}
+        return first(x, **options), second(x, reverse=True, **options)
+
+    x = X.reshape(2, 30, 4)
+    assert fused(function, weights, x) == ["both directions"]
+    assert_same(function, weights, x)
 
 
 def test_equinox_is_fused_across_its_layout():

@@ -64,7 +64,7 @@ def test_the_cpu_has_the_features_that_linux_reports():
         ("activate", {"activation": "mish"}, r"activation is 'mish', and not one of .*gelu_tanh"),
         ("activate", {"activation": 1}, "activation is not a string"),
         ("activate", {"activaton": "silu"}, r"activaton is not one of \(activation, "),
-        ("conv", {"input_activation": "elu"}, "input_activation is 'elu'"),
+        ("conv", {"input_activation": "mish"}, "input_activation is 'mish'"),
         ("conv", {"has_residuals": True}, "has_residuals is not one of .*has_residual"),
         ("recurrent_forward", {"cell": "mgu"}, "cell is 'mgu', and not one of .*lstm"),
         ("conv_plan", {"of": "pool"}, "of is 'pool', and not one of .*conv_kernel_grad"),

@@ -7,7 +7,7 @@ namespace layerkit::recurrent {
 
 constexpr float kLn2 = 0.693147181f;
 
-LAYERKIT_INLINE Vec exp(Vec x) { return two_to_the(x * (1 / kLn2)); }
+LAYERKIT_INLINE Vec two_to_the(Vec x) { return exp(x * kLn2); }
 
 // For finite x. It is NaN unless x is positive.
 LAYERKIT_INLINE Vec log2(Vec x) {

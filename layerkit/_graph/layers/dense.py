@@ -25,34 +25,38 @@ _FEWEST_PRODUCTS, _FEWEST_ROWS, _FEWEST_CHANNELS = 1 << 21, 32, 8
 
 def find(graph: Graph) -> Iterator[Node]:
     consumers = graph.sole_consumers()
-    for node in graph.nodes:
-        if node.name != "dot_general" or (side := _kernel_side(node)) is None:
-            continue
-        yield node.as_layer(KIND, functools.partial(_run, node, side, []))
-        moves, add = matching.following(node.output, consumers, operations.is_layout)
-        if not (add and add.name == "add"):
-            continue
-        y, channels = (node, *moves)[-1].output, set(_output_axes(node, side))
-        for move in moves:
-            channels = axes.moved_axes(move, channels)
-        (bias,) = (operand for operand in add.inputs if operand is not y)
-        if add.output.shape == y.shape and axes.varying_axes(bias) <= channels:
-            run = functools.partial(_run, node, side, moves)
-            yield node.as_layer(KIND, run, [*node.inputs, bias], add.outputs)
+    for node in filter(lambda node: node.name == "dot_general", graph.nodes):
+        # Either operand may hold the weights. The likelier comes last, and so is tried first.
+        likelier = int(_is_given(node.inputs[1]) or not _is_given(node.inputs[0]))
+        for side in (1 - likelier, likelier):
+            yield from _layers(node, side, consumers) if _is_large(node, side) else ()
 
 
-def _kernel_side(node: Node) -> int | None:
-    """Which operand holds the weights, if the product is one for the kernels."""
+def _layers(node: Node, side: int, consumers: matching.Consumers) -> Iterator[Node]:
+    """The product alone, and with its bias if it has one."""
+    yield node.as_layer(KIND, functools.partial(_run, node, side, []))
+    moves, add = matching.following(node.output, consumers, operations.is_layout)
+    if not (add and add.name == "add"):
+        return
+    y, channels = (node, *moves)[-1].output, set(_output_axes(node, side))
+    for move in moves:
+        channels = axes.moved_axes(move, channels)
+    (bias,) = (operand for operand in add.inputs if operand is not y)
+    if add.output.shape == y.shape and axes.varying_axes(bias) <= channels:
+        run = functools.partial(_run, node, side, moves)
+        yield node.as_layer(KIND, run, [*node.inputs, bias], add.outputs)
+
+
+def _is_large(node: Node, side: int) -> bool:
+    """Whether the product is one for the kernels, with the weights on that side."""
     contracted, batch = node.params["dimension_numbers"]
     if batch[0] or any(value.dtype != np.float32 for value in (*node.inputs, node.output)):
-        return None
-    side = int(_is_given(node.inputs[1]) or not _is_given(node.inputs[0]))
+        return False
     inputs = math.prod(node.inputs[0].shape[axis] for axis in contracted[0])
     outputs = math.prod(node.output.shape[axis] for axis in _output_axes(node, side))
     rows = math.prod(node.output.shape) // max(outputs, 1)
-    is_large = rows * inputs * outputs >= _FEWEST_PRODUCTS and rows >= _FEWEST_ROWS
-    suits = is_large and min(inputs, outputs) >= _FEWEST_CHANNELS
-    return side if suits and backend().implementation != "xla" else None
+    suits = rows >= _FEWEST_ROWS and min(inputs, outputs) >= _FEWEST_CHANNELS
+    return suits and rows * inputs * outputs >= _FEWEST_PRODUCTS and backend().implementation != "xla"
 
 
 def _is_given(value: Value) -> bool:
@@ -75,8 +79,10 @@ def _run(node: Node, side: int, moves: Sequence[Node], *operands: View) -> list[
     inputs = math.prod(x.shape[axis] for axis in summed)
     free = [axis for axis in range(len(x.shape)) if axis not in summed]
     factors = [factor for axis in summed for factor in x.layout[axis]]
-    if factors != x.stored[-len(factors) :]:
+    if x.stored[-1] not in factors:
         raise MismatchError("the axis that it sums is not the last in memory")
+    if factors != x.stored[-len(factors) :]:
+        x = View.of(x.transpose([*free, *summed]).array()).untranspose([*free, *summed])
     columns = [axis for axis in range(len(kernel.shape)) if axis not in of_kernel]
     weights = kernel.transpose([*of_kernel, *columns]).array().reshape(1, 1, 1, inputs, -1)
 

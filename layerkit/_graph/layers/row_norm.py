@@ -134,7 +134,7 @@ class _Probe:
                 operands.append(self.known[value].entries)
             elif (number := numbers.literal(value)) is not None:
                 operands.append(np.array(number))
-            elif node.name in ("add", "mul") and (placed := self._weight(value, axes)):
+            elif node.name in ("add", "sub", "mul") and (placed := self._weight(value, axes)):
                 axes = placed
                 operands.append(self.weights[value][0])
             else:

@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 from layerkit._core.capture import Overlay, global_names, is_bound, is_nnx
 
@@ -32,9 +33,14 @@ class Snapshot:
         held = [objects[key] for key in holders]
         functions = [each for each in held if isinstance(each, types.FunctionType)]
         memo |= {id(function): _emptied(function) for function in functions}
+        # Flax's own `deepcopy` would not pass the memo on.
+        modules = [each for each in held if isinstance(each, nnx.Pytree)]
+        memo |= {id(module): object.__new__(type(module)) for module in modules}
         with jax.core.eval_context():
             for each in filter(_is_jitted, held):
                 memo[id(each)] = copy.deepcopy(each.__wrapped__, memo)
+            for module in modules:
+                vars(memo[id(module)]).update(copy.deepcopy(dict(vars(module)), memo))
             for function in functions:
                 _fill(memo[id(function)], function, memo)
             self.model = copy.deepcopy(model, memo)
@@ -59,8 +65,6 @@ class Snapshot:
                 if id(part) not in objects:
                     objects[id(part)] = part
                     pending.append(part)
-            # A module's containers are its state, such as its list of layers, whatever they hold.
-            holders += [id(vars(each))] if is_nnx(each) and hasattr(each, "__dict__") else []
         found = set(holders) & objects.keys()
         for key in (holders := list(found)):
             holders += (new := [owner for owner in set(owners.get(key, ())) if owner not in found])

@@ -14,7 +14,7 @@ from layerkit._graph.layers import affine, dense
 from layerkit._graph.layers.activation import Activation
 from layerkit._graph.rows import backend
 from layerkit._graph.views import View
-from layerkit.acceleration.fusion import borders, chains, gradient, kernel_layout
+from layerkit.acceleration.fusion import borders, chains, directions, gradient, kernel_layout
 from layerkit.acceleration.fusion.chains import Chain, Prologue
 from layerkit.acceleration.fusion.definition import (
     ActivateSpec,
@@ -36,6 +36,7 @@ def may_gain(graph: Graph, layers: Sequence[Node]) -> bool:
         node.name == "conv_general_dilated" or chains.is_op(node, conv, transpose, normalize, train)
         for node in graph.nodes
     )
+    has_link |= sum(map(directions.is_recurrence, graph.nodes)) > 1
     return has_link and backend().implementation != "xla"
 
 
@@ -55,7 +56,7 @@ def fuse(jaxpr: Any) -> Graph:
     kernel_layout.exchange_channels(graph)
     found = list(chains.ChainFinder(graph).chains())
     kernels = (kernel_layout.find(chain.convolution) for chain in found if chain.convolution)
-    return graph.with_layers([*filter(None, kernels), *map(_layer, found)])
+    return graph.with_layers([*filter(None, kernels), *map(_layer, found), *directions.find(graph)])
 
 
 def _layer(chain: Chain) -> Node:
