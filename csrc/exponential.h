@@ -15,9 +15,9 @@ LAYERKIT_INLINE V polynomial(const V& x, float highest, float next, Floats... ot
   return sum;
 }
 
-// eˣ = power·(1 + rest), where `power` is a whole power of two, and `rest` is accurate near zero too.
-// The result is right to a relative 1e-7. It is zero below 2⁻¹²⁶, and stops at e⁸⁸, whose reciprocal
-// is flushed to zero. NaN stays NaN.
+// eˣ = power·(1 + rest), where `power` is a whole power of two, and `rest` is accurate near zero
+// too. The result is right to a relative 1e-7. It is zero below 2⁻¹²⁶, and stops at e⁸⁸, whose
+// reciprocal is flushed to zero. NaN stays NaN.
 template <bool kMayBeLarge, typename V, typename Join>
 LAYERKIT_INLINE V exponential(V x, const Join& join) {
   // A float of this size holds integers, in its lowest bits. The 127 is the exponent's bias.
@@ -30,17 +30,20 @@ LAYERKIT_INLINE V exponential(V x, const Join& join) {
   const V rounded = x * 1.44269504f + kRounder, n = rounded - kRounder;
   const V r = x - n * 0.693359375f + n * 2.12194440e-4f;
   const V power = each([](Vec v) LAYERKIT_INLINE_LAMBDA { return Vec(Words(v) << 23); }, rounded);
-  return join(power, r * polynomial(r, 0.00138814143f, 0.00836914034f, 0.0416672506f, 0.166665056f, 0.499999978f, 1.00000001f));
+  return join(power, r * polynomial(r, 0.00138814143f, 0.00836914034f, 0.0416672506f, 0.166665056f,
+                                    0.499999978f, 1.00000001f));
 }
 
 template <bool kMayBeLarge = true, typename V>
 LAYERKIT_INLINE V exp(const V& x) {
-  return exponential<kMayBeLarge>(x, [](const V& power, const V& rest) LAYERKIT_INLINE_LAMBDA { return power * rest + power; });
+  return exponential<kMayBeLarge>(
+      x, [](const V& power, const V& rest) LAYERKIT_INLINE_LAMBDA { return power * rest + power; });
 }
 
 template <typename V>
 LAYERKIT_INLINE V exp_minus_one(const V& x) {
-  return exponential<true>(x, [](const V& power, const V& rest) LAYERKIT_INLINE_LAMBDA { return power * rest + (power - 1.f); });
+  return exponential<true>(x, [](const V& power, const V& rest)
+                                  LAYERKIT_INLINE_LAMBDA { return power * rest + (power - 1.f); });
 }
 
 template <typename V>

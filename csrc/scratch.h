@@ -87,7 +87,9 @@ class Scratch {
   Scratch& operator=(const Scratch&) = delete;
   ~Scratch() { BlockCache::instance().give_back(block_); }
 
-  T* part(Index index = 0) const { return reinterpret_cast<T*>(static_cast<char*>(block_.data) + index * pitch_); }
+  T* part(Index index = 0) const {
+    return reinterpret_cast<T*>(static_cast<char*>(block_.data) + index * pitch_);
+  }
 
  private:
   BlockCache::Block block_;

@@ -18,7 +18,8 @@ struct VecGroup {
 LAYERKIT_INLINE Vec member(const VecGroup& group, int index) { return group.vectors[index]; }
 LAYERKIT_INLINE Vec member(float value, int) { return splat(value); }
 
-// Applies a function of vectors to vectors, or to each member of groups. A float serves all members.
+// Applies a function of vectors to vectors, or to each member of groups. A float serves all
+// members.
 template <typename Function, typename... Operands>
 LAYERKIT_INLINE auto each(const Function& function, const Operands&... operands) {
   if constexpr ((std::is_same_v<Operands, VecGroup> || ...)) {
@@ -30,11 +31,12 @@ LAYERKIT_INLINE auto each(const Function& function, const Operands&... operands)
   }
 }
 
-#define LAYERKIT_GROUP_OPERATOR(sign)                                                             \
-  template <typename A, typename B,                                                               \
-            typename = std::enable_if_t<std::is_same_v<A, VecGroup> || std::is_same_v<B, VecGroup>>> \
-  LAYERKIT_INLINE VecGroup operator sign(const A& a, const B& b) {                                \
-    return each([](Vec x, Vec y) LAYERKIT_INLINE_LAMBDA { return x sign y; }, a, b);              \
+#define LAYERKIT_GROUP_OPERATOR(sign)                                                         \
+  template <typename A, typename B,                                                           \
+            typename =                                                                        \
+                std::enable_if_t<std::is_same_v<A, VecGroup> || std::is_same_v<B, VecGroup>>> \
+  LAYERKIT_INLINE VecGroup operator sign(const A& a, const B& b) {                            \
+    return each([](Vec x, Vec y) LAYERKIT_INLINE_LAMBDA { return x sign y; }, a, b);          \
   }
 LAYERKIT_GROUP_OPERATOR(+)
 LAYERKIT_GROUP_OPERATOR(-)

@@ -78,7 +78,9 @@ class ViT(nets.ViT):
 
     def __init__(self, shape, width):
         options = {"classification": True, "post_activation": None, "qkv_bias": True}
-        super().__init__(shape[1], shape[2:], 16, width, 4 * width, 12, 6, spatial_dims=2, **options)
+        super().__init__(
+            shape[1], shape[2:], 16, width, 4 * width, 12, 6, spatial_dims=2, **options
+        )
 
     def forward(self, x):
         return super().forward(x)[0]

@@ -1,6 +1,6 @@
-"""Times whole networks under `layerkit.accelerate`: two in stock Flax, and five from PyTorch.
+"""Times whole networks, accelerated or frozen: two in stock Flax, and fifteen from PyTorch.
 
-Four tables: the seven networks beside the peers, a channels-first U-Net beside its channels-last
+Four tables: the networks beside the peers, a channels-first U-Net beside its channels-last
 twin, the time that tracing takes, and the peak of memory.
 """
 

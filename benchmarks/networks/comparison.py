@@ -1,50 +1,56 @@
-"""The table of the seven networks, in training and in inference."""
+"""The table of the seventeen networks, in training and in inference."""
 
 import collections
+import functools
 import gc
+import itertools
 import math
 import re
 import statistics
 import time
 
+import jax
 import torch
 from flax import nnx
 
 from benchmarks.networks import kits, peers, steps
-from benchmarks.networks.catalogue import NETWORKS
+from benchmarks.networks.catalogue import CONVOLUTIONAL, NETWORKS
 from benchmarks.networks.printing import Table, milliseconds
 from benchmarks.networks.results import check_agreement
 from benchmarks.timing import take_turns
 from benchmarks.torch_peer import normal
 from layerkit.interop import from_torch, load_torch
 
-ACCELERATED, LAYERS, WHOLE_STEP, STOCK = "Accelerated", "layerkit's layers", "Whole step", "Stock"
-BEST_PEER = "Best peer"
+# Ours is accelerated in training, and frozen in inference.
+OURS, UNFROZEN, LAYERS = "layerkit", "Without freeze", "layerkit's layers"
+WHOLE_STEP, STOCK, BEST_PEER = "Whole step", "Stock", "Best peer"
 # A network's time varies little, so a peer this many times behind the best one will not catch up.
 HOPELESS = 1.5
 
 
 def print_table(options):
     table, ratios = Table(), collections.defaultdict(list)
-    compared = [BEST_PEER, LAYERS] + [WHOLE_STEP] * options.whole_step + [STOCK] * options.stock
-    for network in NETWORKS:
-        for mode in steps.MODES:
-            row = f"{network.name}, {mode}"
-            if not re.search(options.pattern, row):
-                continue
-            ours, theirs = _measure(row, network, mode == "training", options)
-            gc.collect()
-            times = ours | {BEST_PEER: min(theirs.values(), default=math.nan)}
-            cells = {
-                f"{ACCELERATED}, ms": milliseconds(ours[ACCELERATED]),
-                "Peers, ms": ", ".join(f"{n} {milliseconds(t)}" for n, t in theirs.items()),
-            }
-            for other in compared:
-                name = f"{other} / accelerated"
-                cells[name] = f"{times[other] / ours[ACCELERATED]:.2f}" if other in times else ""
-                if other in times:
-                    ratios[f"{name}, {mode}"].append(times[other] / ours[ACCELERATED])
-            table.print(row, cells)
+    compared = [BEST_PEER, UNFROZEN, LAYERS]
+    compared += [WHOLE_STEP] * options.whole_step + [STOCK] * options.stock
+    for network, mode in itertools.product(NETWORKS, steps.MODES):
+        row = f"{network.name}, {mode}"
+        if not re.search(options.pattern, row):
+            continue
+        ours, theirs, wait = _measure(row, network, mode == "training", options)
+        jax.clear_caches()
+        gc.collect()
+        times = ours | {BEST_PEER: min(theirs.values(), default=math.nan)}
+        cells = {
+            f"{OURS}, ms": milliseconds(ours[OURS]),
+            "First call, s": f"{wait:.1f}",
+            "Peers, ms": ", ".join(f"{n} {milliseconds(t)}" for n, t in theirs.items()),
+        }
+        for other in compared:
+            name = f"{other} / {OURS}"
+            cells[name] = f"{times[other] / ours[OURS]:.2f}" if other in times else ""
+            for group in _groups(network, mode) if other in times else ():
+                ratios[f"{name}, {mode}, {group}"].append(times[other] / ours[OURS])
+        table.print(row, cells)
 
     summary = Table("Ratio")
     for name, values in ratios.items():
@@ -53,31 +59,45 @@ def print_table(options):
         summary.print(name, {"Rows": len(values)} | cells)
 
 
+def _groups(network, mode):
+    """PyTorch trains a GRU step by step, and so slowly that its ratio would flatter any mean."""
+    if "GRU" in network.name and mode == "training":
+        return ()
+    return "the seven" if network in CONVOLUTIONAL else "the ten", "all"
+
+
 def _measure(row, network, training, options):
-    """The least seconds of our contenders, and of the peers."""
+    """The least seconds of our contenders and of the peers, and the wait for our first result."""
     shape, width = network.small if options.small else network.full
     (x,) = normal(shape)
     source, output_shape = _source(network, x, width)
     weights = normal(output_shape, seed=1)[0] if training else None
 
-    slow = {}
     if network.in_jax is None:
-        ours = {ACCELERATED: steps.contender(from_torch(source, x), x, weights, channel_axis=1)}
+        model, layout = from_torch(source, x), {"channel_axis": 1}
+        plain = functools.partial(steps.contender, model, x, weights, **layout)
     else:
-        stock, _ = _twin(network, kits.Stock, source, x, width)
-        ours = {
-            ACCELERATED: steps.contender(stock, x, weights, around_model=steps.accelerated),
-            LAYERS: steps.contender(*_twin(network, kits.Layerkit, source, x, width), weights),
-        }
+        (model, _), layout = _twin(network, kits.Stock, source, x, width), {}
+        plain = functools.partial(
+            steps.contender, model, x, weights, around_model=steps.accelerated
+        )
+    start = time.perf_counter()
+    ours, slow = {OURS: plain() if training else steps.frozen(model, x, **layout)}, {}
+    ours[OURS].run()
+    wait = time.perf_counter() - start
+    if not training:
+        ours[UNFROZEN] = plain()
+    if network.in_jax:
+        ours[LAYERS] = steps.contender(*_twin(network, kits.Layerkit, source, x, width), weights)
         if options.whole_step:
-            ours[WHOLE_STEP] = steps.contender(stock, x, weights, around_step=steps.accelerated)
+            ours[WHOLE_STEP] = steps.contender(model, x, weights, around_step=steps.accelerated)
         if options.stock:
-            slow[STOCK] = steps.contender(stock, x, weights)
+            slow[STOCK] = steps.contender(model, x, weights)
     theirs = peers.contenders(source, x, weights, without=tuple(options.without))
 
     check_agreement(row, theirs | ours | slow)
     our_times, their_times = take_turns(ours, theirs, rounds=options.rounds, hopeless=HOPELESS)
-    return our_times | {name: _time_once(each) for name, each in slow.items()}, their_times
+    return our_times | {name: _time_once(each) for name, each in slow.items()}, their_times, wait
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""An NNX model's inference and training step, jitted, with its weights as arguments."""
+"""An NNX model's inference and training step: jitted, with its weights as arguments, or frozen."""
 
 import functools
 
@@ -54,3 +54,13 @@ def contender(model, x, weights, *, around_model=as_it_is, around_step=as_it_is,
         return Results(np.moveaxis(output, channel_axis, 1), torch_state_dict(holder))
 
     return Contender(jitted(around_step(step), *state, *inputs).run, results)
+
+
+def frozen(model, x, *, channel_axis=-1):
+    """Inference under `freeze`, called as a user would. `x` is channels-first."""
+    model = nnx.clone(model)
+    model.eval()
+    call, x = layerkit.freeze(model), jax.device_put(np.moveaxis(x, 1, channel_axis))
+    return Contender(
+        lambda: jax.block_until_ready(call(x)), lambda y: Results(np.moveaxis(y, channel_axis, 1))
+    )

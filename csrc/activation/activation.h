@@ -28,6 +28,15 @@ struct LeakyRelu {
   }
 };
 
+// No activation, ReLU and ReLU6, where no gradient is wanted.
+struct Clamp {
+  float low, high;
+
+  LAYERKIT_INLINE Vec operator()(Vec z) const {
+    return smaller(splat(high), larger(splat(low), z));
+  }
+};
+
 class Activation {
  public:
   enum class Kind { kIdentity, kLeakyRelu, kGelu, kGeluTanh, kSilu, kElu, kRelu6, kHardSwish };
@@ -46,6 +55,16 @@ class Activation {
   LAYERKIT_INLINE void visit(const Body& body) const {
     kind_ == Kind::kLeakyRelu ? body(leaky_relu_) : body(Identity{});
   }
+
+  // Likewise for the values alone, with a Clamp in place of Identity. That covers ReLU6 too.
+  template <typename Body>
+  LAYERKIT_INLINE void visit_values(const Body& body) const {
+    constexpr float kNone = __builtin_inff();
+    if (kind_ == Kind::kLeakyRelu && leaky_relu_.slope != 0) return body(leaky_relu_);
+    const bool is_relu6 = kind_ == Kind::kRelu6;
+    body(Clamp{is_relu6 || kind_ == Kind::kLeakyRelu ? 0 : -kNone, is_relu6 ? 6 : kNone});
+  }
+  bool values_need_curve() const { return is_curve() && kind_ != Kind::kRelu6; }
 
   // These work in place, on so many floats in whole vectors.
   void apply_curve(float* z, Index count) const;

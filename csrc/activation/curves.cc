@@ -11,7 +11,9 @@ struct Gelu {
   template <typename V>
   static LAYERKIT_INLINE V gate(const V& z) {
     const V size = each([](Vec v) { return Vec(IntVec(v) & INT32_MAX); }, z);
-    const V tail = exp<false>(polynomial(size, -5.09622928e-07f, 9.23468406e-06f, -4.17272846e-05f, -0.000305143184f, 0.00516253205f, -0.03656009f, -0.318248623f, -0.797889996f, -0.693147181f));
+    const V tail = exp<false>(polynomial(size, -5.09622928e-07f, 9.23468406e-06f, -4.17272846e-05f,
+                                         -0.000305143184f, 0.00516253205f, -0.03656009f,
+                                         -0.318248623f, -0.797889996f, -0.693147181f));
     return each([](Vec v, Vec t) { return IntVec(v) < 0 ? t : 1 - t; }, z, tail);
   }
   template <typename V>
@@ -49,8 +51,7 @@ struct Swish {
 struct Elu {
   template <typename V>
   static LAYERKIT_INLINE V value(const V& z) {
-    return each([](Vec v, Vec low) { return v > 0 ? v : low; }, z,
-                exp_minus_one(z));
+    return each([](Vec v, Vec low) { return v > 0 ? v : low; }, z, exp_minus_one(z));
   }
   template <typename V>
   static LAYERKIT_INLINE V slope(const V& z) {
@@ -106,9 +107,8 @@ Activation::Activation(const Options& options, const std::string& name) {
 
 void Activation::apply_curve(float* z, Index count) const {
   visit_curve(kind_, [=](auto curve) {
-    for_each_group(count, [=](Index at, auto load) LAYERKIT_INLINE_LAMBDA {
-      store(z + at, curve.value(load(z + at)));
-    });
+    for_each_group(count, [=](Index at, auto load)
+                              LAYERKIT_INLINE_LAMBDA { store(z + at, curve.value(load(z + at))); });
   });
 }
 

@@ -161,7 +161,8 @@ class Backward : Problem {
   static void add_to_bias(float* to, Index columns, Range keys, const float* gradient) {
     const Index count = keys.size();
     if (columns == 1) {
-      for (Index at = 0; at < count; at += kLanes) *to += sum_lanes(load(gradient + at, count - at));
+      for (Index at = 0; at < count; at += kLanes)
+        *to += sum_lanes(load(gradient + at, count - at));
       return;
     }
     to += keys.first;
@@ -184,16 +185,19 @@ class Backward : Problem {
   const Index threads_ = call_.workers.count(entries * parts_);
   const Index key_vectors_ = ceil_div(k.row_count, kLanes), vectors_ = ceil_div(k.columns, kLanes);
   // One part for each worker.
-  const OwnedStrips keys_{k.columns, threads_* key_vectors_}, values_{v.columns, threads_* key_vectors_};
-  const OwnedStrips key_rows_{k.row_count, threads_* vectors_};
-  const OwnedMatrix d_keys_{threads_ * k.columns, key_vectors_}, d_values_{threads_ * v.columns, key_vectors_};
+  const OwnedStrips keys_{k.columns, threads_ * key_vectors_},
+      values_{v.columns, threads_ * key_vectors_};
+  const OwnedStrips key_rows_{k.row_count, threads_ * vectors_};
+  const OwnedMatrix d_keys_{threads_ * k.columns, key_vectors_},
+      d_values_{threads_ * v.columns, key_vectors_};
   const OwnedMatrix d_queries_{threads_ * kBlockQueries, vectors_};
   const OwnedMatrix weights_{threads_ * kBlockQueries, kBlockKeys / kLanes};
   const OwnedMatrix d_scores_{threads_ * kBlockQueries, kBlockKeys / kLanes};
   mutable std::vector<std::vector<Index>> entries_{size_t(threads_), q.batch};
 };
 
-// The forward pass's inputs and results, dy -> dq, the copies of dk, of dv and of each wanted bias's
+// The forward pass's inputs and results, dy -> dq, the copies of dk, of dv and of each wanted
+// bias's
 void attention_backward(const Call& call) { Backward(call).run(); }
 
 LAYERKIT_KERNEL(attention_backward, Problem::options() + OptionNames{"wanted"});

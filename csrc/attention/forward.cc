@@ -124,7 +124,8 @@ class Forward : Problem {
   const Index threads_ = call_.workers.count(entries * parts_);
   const Index key_vectors_ = ceil_div(k.row_count, kLanes), vectors_ = ceil_div(v.columns, kLanes);
   // One part for each worker.
-  const OwnedStrips keys_{k.columns, threads_* key_vectors_}, values_{v.row_count, threads_* vectors_};
+  const OwnedStrips keys_{k.columns, threads_ * key_vectors_},
+      values_{v.row_count, threads_ * vectors_};
   const OwnedMatrix scores_{threads_ * kBlockQueries, kBlockKeys / kLanes};
   const OwnedMatrix sums_{threads_ * kBlockQueries, vectors_};
   mutable std::vector<std::vector<Index>> entries_{size_t(threads_), q.batch};

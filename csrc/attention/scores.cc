@@ -79,7 +79,8 @@ void Problem::apply(const Edit& edit, float fill, const std::vector<Index>& entr
   const Index count = keys.size(), whole = count / kLanes * kLanes;
   // Replaces each vector by formula(itself, its offset, its lanes that hold a key).
   const auto map = [&](const auto& formula) LAYERKIT_INLINE_LAMBDA {
-    for (Index at = 0; at < whole; at += kLanes) store(row + at, formula(load(row + at), at, kLanes));
+    for (Index at = 0; at < whole; at += kLanes)
+      store(row + at, formula(load(row + at), at, kLanes));
     if (whole < count) store(row + whole, formula(load(row + whole), whole, count - whole));
   };
   if (edit.kind == Edit::kAdd) {

@@ -85,8 +85,8 @@ void pack_columns(Matrix from, Index rows, Index columns, Strips to);
 // Calls body(block) for some keys, in nearly equal blocks that start on vectors.
 template <typename Body>
 void for_each_key_block(Range keys, const Body& body) {
-  const Index size = round_up(ceil_div(keys.size(), ceil_div(keys.size(), kBlockKeys) + !keys.size()),
-                              kLanes);
+  const Index size =
+      round_up(ceil_div(keys.size(), ceil_div(keys.size(), kBlockKeys) + !keys.size()), kLanes);
   for (Index first = keys.first; first < keys.end; first += size) {
     body(Range{first, std::min(first + size, keys.end)});
   }

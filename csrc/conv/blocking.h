@@ -34,8 +34,8 @@ struct ChannelBlock {
 std::vector<ChannelBlock> cut_channels(const Channels& channels, Index most_inputs,
                                        Index most_outputs);
 
-// As in OpenMP's guided schedule, within each thread's share: first long ranges, in which a task can prefetch its next block,
-// and then ever shorter ones, which let the threads finish together.
+// As in OpenMP's guided schedule, within each thread's share: first long ranges, in which a task
+// can prefetch its next block, and then ever shorter ones, which let the threads finish together.
 std::vector<Range> guided_ranges(Index count, Index threads);
 
 // Into how many slices a kernel gradient's sum over the voxels is cut (slices.h), if the volume is

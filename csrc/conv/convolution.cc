@@ -2,6 +2,7 @@
 // method gives up on a sum that is not finite, a second plan starts again with the direct one.
 #include <cstdio>
 
+#include "conv/direct/depthwise.h"
 #include "conv/plan.h"
 #include "conv/plan_text.h"
 
@@ -76,7 +77,12 @@ void correlate(const Call& call, bool is_transposed) {
   if (is_transposed) std::swap(shapes.x, shapes.y);
   const Correlation correlation =
       (is_transposed ? transposed_convolution : convolution)(shapes, call.options);
-  const Plan plan = make_plan(correlation, constraints(call.options, call.workers.count()));
+  const Constraints wanted = constraints(call.options, call.workers.count());
+  if (wanted.forced.empty() &&
+      direct::run_depthwise(correlation.channels, correlation.phases, arrays, call.workers)) {
+    return;
+  }
+  const Plan plan = make_plan(correlation, wanted);
   print_if_asked(call, is_transposed ? "conv_transpose" : "conv", shapes, plan);
   const float* kept = call.options.has("kept_for_samples") ? inputs.next().as() : nullptr;
   if (kept && plan.for_each_part([](const auto&, Index) {}) != call.inputs.back().size()) {
@@ -181,7 +187,8 @@ const OptionNames kPlanOptions =
 const OptionNames kCorrelateOptions = kPlanOptions + Inputs::volume_options("input") +
                                       Activation::options("output_activation") +
                                       OptionNames{"has_residual", "has_scale", "kept_for_samples"};
-const OptionNames kDescribedOptions = kPlanOptions + OptionNames{"of", "x_shape", "kernel_shape", "y_shape", "kept_for_samples"};
+const OptionNames kDescribedOptions =
+    kPlanOptions + OptionNames{"of", "x_shape", "kernel_shape", "y_shape", "kept_for_samples"};
 
 LAYERKIT_KERNEL(conv, kCorrelateOptions);
 LAYERKIT_KERNEL(conv_transpose, kCorrelateOptions);

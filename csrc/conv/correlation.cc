@@ -89,7 +89,8 @@ Correlation transposed_convolution(const Shapes& shapes, const Options& options)
   for (size_t axis = 1; axis < kAxes; ++axis) {
     WindowAxis along = geometry[axis - 1];
     // A single window may have any stride. With this one, each phase gets just its own tap.
-    if (along.output_size == 1) along.stride = along.size + along.low + along.window * along.dilation;
+    if (along.output_size == 1)
+      along.stride = along.size + along.low + along.window * along.dilation;
     std::vector<Phase> finer;
     for (const Phase& phase : phases) {
       for (Index first = 0; first < std::min(along.stride, along.size); ++first) {

@@ -38,11 +38,12 @@ void VoxelReader::read(const VoxelGrid& grid, Range channels, const Packed& to) 
     return;
   }
   read_voxels(grid, channels, to);
-  for (Index row = 0; activation_.is_curve() && row < grid.rows; ++row) {
+  for (Index row = 0; activation_.values_need_curve() && row < grid.rows; ++row) {
     float* const line = to.data + row * to.row_pitch;
     if (to.column_pitch <= width) {
       // Past the last voxel lie the zeros that it spilt, and then floats that are not this grid's.
-      const Index size = (grid.columns - 1) * to.column_pitch + width, whole = size / kLanes * kLanes;
+      const Index size = (grid.columns - 1) * to.column_pitch + width,
+                  whole = size / kLanes * kLanes;
       float last[kLanes];
       store(last, load(line + size - kLanes));
       activation_.apply_curve(line, whole);
@@ -75,7 +76,7 @@ void VoxelReader::read_voxels(const VoxelGrid& grid, Range channels, const Packe
       }
     }
   };
-  activation_.visit([&](const auto activation) LAYERKIT_INLINE_LAMBDA {
+  activation_.visit_values([&](const auto activation) LAYERKIT_INLINE_LAMBDA {
     const auto mapped = [&](Index lane, Index count) LAYERKIT_INLINE_LAMBDA {
       const Vec centre = affine ? load(affine + lane, count) : Vec{};
       const Vec gain = affine ? load(affine + pitch + lane, count) : splat(1);
@@ -162,7 +163,7 @@ LAYERKIT_INLINE void VoxelWriter::write_each(Range channels, const Voxels& voxel
                        LAYERKIT_INLINE_LAMBDA { store(floats + at, value(sum, lane, at)); });
     }
   };
-  if (activation_.is_curve()) {
+  if (activation_.values_need_curve()) {
     for_each_sum([&](float* sum, Index lane, Index at)
                      LAYERKIT_INLINE_LAMBDA { store(sum, complete(sum, lane, at)); });
     activation_.apply_curve(all_sums, size);
@@ -171,7 +172,7 @@ LAYERKIT_INLINE void VoxelWriter::write_each(Range channels, const Voxels& voxel
       elements.store(at, load(sum), lanes - lane);
     });
   }
-  activation_.visit([&](const auto activation) LAYERKIT_INLINE_LAMBDA {
+  activation_.visit_values([&](const auto activation) LAYERKIT_INLINE_LAMBDA {
     if (!floats) {
       return for_each_sum([&](float* sum, Index lane, Index at) LAYERKIT_INLINE_LAMBDA {
         elements.store(at, activation(complete(sum, lane, at)), lanes - lane);
@@ -185,7 +186,8 @@ LAYERKIT_INLINE void VoxelWriter::write_each(Range channels, const Voxels& voxel
 }
 
 void VoxelWriter::write(const VoxelGrid& given, Range channels, const Packed& sums) const {
-  const auto voxels = [&, grid = given, data = sums.data, row_pitch = sums.row_pitch, pitch = sums.column_pitch](const auto& body) LAYERKIT_INLINE_LAMBDA {
+  const auto voxels = [&, grid = given, data = sums.data, row_pitch = sums.row_pitch,
+                       pitch = sums.column_pitch](const auto& body) LAYERKIT_INLINE_LAMBDA {
     for (Index row = 0; row < grid.rows; ++row) {
       for (Index column = 0; column < grid.columns; ++column) {
         body(grid.offset + row * grid.row_pitch + column * grid.column_pitch,
@@ -207,10 +209,13 @@ void VoxelWriter::write(const Index* offsets, Index count, Range channels, float
 void WeightReader::read(const WeightMatrix& given, float* to, Index row_pitch) const {
   const WeightMatrix m = given;
   const Elements elements = elements_;
+  // Each way, the next columns are fetched meanwhile: they are the next panel's.
   if (m.column_pitch == 1) {
     for (Index row = 0; row < m.rows; ++row, to += row_pitch) {
       for_each_vector(m.columns, [&](Index lane, Index count) LAYERKIT_INLINE_LAMBDA {
-        store(to + lane, elements.load(m.offset + row * m.row_pitch + lane, count));
+        const Index at = m.offset + row * m.row_pitch + lane;
+        if (lane % kLineFloats == 0) __builtin_prefetch(elements.address(at + m.columns), 0, 2);
+        store(to + lane, elements.load(at, count));
       });
     }
     return;
@@ -221,6 +226,9 @@ void WeightReader::read(const WeightMatrix& given, float* to, Index row_pitch) c
     for (Index row = 0; row < m.rows; row += step) {
       const Index rows = std::min(step, m.rows - row), columns = m.columns - column;
       const Index first = m.offset + row * m.row_pitch + column * m.column_pitch;
+      for (Index n = 0; row % kLineFloats == 0 && n < kLanes; ++n) {
+        __builtin_prefetch(elements.address(first + (n + m.columns) * m.column_pitch), 0, 2);
+      }
       std::array<Vec, kLanes> square;
       if (const float* floats = elements.floats(); floats && rows == kLanes && columns >= kLanes) {
         unrolled<kLanes>([&](auto n) { square[n] = load(floats + first + n * m.column_pitch); });

@@ -100,6 +100,9 @@ class WeightReader {
  public:
   explicit WeightReader(const Tensor& kernel) : elements_(kernel) {}
 
+  // The array, if it holds floats.
+  const float* in_place() const { return elements_.floats(); }
+
   // Fills each row up to whole vectors with zeros.
   void read(const WeightMatrix& matrix, float* to, Index row_pitch) const;
 

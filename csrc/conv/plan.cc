@@ -18,7 +18,7 @@ class Chooser {
         channels_(channels),
         exact_(constraints.exact),
         is_gradient_(is_gradient),
- are_kept_(constraints.kept_for_samples > 0) {}
+        are_kept_(constraints.kept_for_samples > 0) {}
 
   // Winograd's best tiling, or nothing where the direct method is to run.
   std::optional<winograd::Tiling> tiling(const Phase& phase) {
@@ -30,7 +30,8 @@ class Chooser {
     if (exact_) return best;
     for (const winograd::Tiling& tiling : winograd::candidates(phase, is_gradient_)) {
       if (!forced.allows(tiling)) continue;
-      if (const double cost = winograd::cost(channels_, tiling, is_gradient_, are_kept_); cost < least) {
+      if (const double cost = winograd::cost(channels_, tiling, is_gradient_, are_kept_);
+          cost < least) {
         least = kTie * cost;
         best = tiling;
       }
@@ -63,14 +64,20 @@ class Chooser {
 Plan make_plan(const Correlation& correlation, const Constraints& constraints) {
   const Channels& channels = correlation.channels;
   Chooser choose(channels, constraints, false);
-  const std::optional<WeightPacking> packing = constraints.kept_for_samples ? WeightPacking::kShared : choose.forced.packing();
- const auto as_planned = [&](const Phase& phase) { return constraints.kept_for_samples ? of_samples(phase, {0, constraints.kept_for_samples}) : phase; };
+  const std::optional<WeightPacking> packing =
+      constraints.kept_for_samples ? WeightPacking::kShared : choose.forced.packing();
+  const auto as_planned = [&](const Phase& phase) {
+    return constraints.kept_for_samples ? of_samples(phase, {0, constraints.kept_for_samples})
+                                        : phase;
+  };
   Plan plan;
   std::vector<Phase> direct_phases;
   Index most_taps = 0;
   for (const Phase& phase : correlation.phases) {
     if (const auto tiling = choose.tiling(as_planned(phase))) {
-      plan.winograd.emplace_back(channels, winograd::forward_tiling(phase, *tiling->scheme, tiling->order), constraints.threads, packing);
+      plan.winograd.emplace_back(channels,
+                                 winograd::forward_tiling(phase, *tiling->scheme, tiling->order),
+                                 constraints.threads, packing);
     } else {
       direct_phases.push_back(phase);
       most_taps = std::max(most_taps, phase.taps());
@@ -78,8 +85,8 @@ Plan make_plan(const Correlation& correlation, const Constraints& constraints) {
   }
   choose.forced.check_met();
   if (!direct_phases.empty()) {
-    plan.direct.emplace(channels, direct_phases, choose.lanes(most_taps), as_planned(direct_phases[0]).outputs(), constraints.threads,
-                        packing);
+    plan.direct.emplace(channels, direct_phases, choose.lanes(most_taps),
+                        as_planned(direct_phases[0]).outputs(), constraints.threads, packing);
   }
   return plan;
 }

@@ -11,17 +11,15 @@
 // by 2 with 16. It stops at 8 rows, whose pointers fill the general registers.
 #pragma once
 
-#include "gemm/prefetch_queue.h"
 #include "gemm/gemm.h"
+#include "gemm/prefetch_queue.h"
 
 namespace layerkit {
 
 constexpr int kMostPanelVectors = kRegisters > 16 ? 4 : 3;
 
 // The height of the register tile for a panel of so many vectors.
-constexpr int register_rows(int vectors) {
-  return std::min(8, kTileSums / vectors);
-}
+constexpr int register_rows(int vectors) { return std::min(8, kTileSums / vectors); }
 
 // The height that plans assume, before they know a panel's width.
 constexpr Index kUsualRegisterRows = register_rows(2);

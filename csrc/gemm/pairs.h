@@ -1,9 +1,9 @@
 // A panel of one vector on AVX-512, which is any layer of 16 channels.
 //
-// The plain GEMM (indirect.h) then loads an entry of A for every multiplication, and has too few sums
-// to hide their latency. Where entries lie in pairs, one load broadcasts both into alternate lanes.
-// It meets two shuffles of B, in a register tile of 8 by 2, and the sums are put back in order at
-// the end.
+// The plain GEMM (indirect.h) then loads an entry of A for every multiplication, and has too few
+// sums to hide their latency. Where entries lie in pairs, one load broadcasts both into alternate
+// lanes. It meets two shuffles of B, in a register tile of 8 by 2, and the sums are put back in
+// order at the end.
 #pragma once
 
 #include "gemm/indirect.h"
@@ -47,16 +47,15 @@ struct PairedOperands : IndirectOperands<kPairs, 1, false> {
 template <typename Finish>
 __attribute__((noinline)) void multiply_step_pairs(const Gemm gemm, const Finish finish) {
   for (Index first = 0; first < gemm.row_count; first += kPairs) {
-    microkernel<kPairs, 2>(
-        PairedOperands<Pairs::kOfSteps>(gemm, first), gemm.step_count / 2,
-        [&](const Vec(&tile)[kPairs][2]) LAYERKIT_INLINE_LAMBDA {
-          unrolled<kPairs>([&](auto row) LAYERKIT_INLINE_LAMBDA {
-            if (first + row >= gemm.row_count) return;
-            const Vec* sums = tile[row];
-            finish(first + row, _mm512_shuffle_ps(sums[0], sums[1], 0x88) +
-                                    _mm512_shuffle_ps(sums[0], sums[1], 0xdd));
-          });
-        });
+    microkernel<kPairs, 2>(PairedOperands<Pairs::kOfSteps>(gemm, first), gemm.step_count / 2,
+                           [&](const Vec(&tile)[kPairs][2]) LAYERKIT_INLINE_LAMBDA {
+                             unrolled<kPairs>([&](auto row) LAYERKIT_INLINE_LAMBDA {
+                               if (first + row >= gemm.row_count) return;
+                               const Vec* sums = tile[row];
+                               finish(first + row, _mm512_shuffle_ps(sums[0], sums[1], 0x88) +
+                                                       _mm512_shuffle_ps(sums[0], sums[1], 0xdd));
+                             });
+                           });
   }
 }
 

@@ -10,8 +10,8 @@
 
 namespace layerkit {
 
-// An `Array` is any reader or writer of conv/io.h. What does not fit the queue is left out: it would not
-// fit the cache either.
+// An `Array` is any reader or writer of conv/io.h. What does not fit the queue is left out: it
+// would not fit the cache either.
 class PrefetchQueue {
  public:
   // Half of a small second-level cache.

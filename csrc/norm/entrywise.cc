@@ -72,10 +72,11 @@ void map_entries(const Call& call, const Formula formula, const Activation activ
       for (Index start = 0; start < length; start += kCurveFloats) {
         alignas(kCacheLineBytes) float values[kCurveFloats], zs[kCurveFloats];
         const Index count = std::min(kCurveFloats, length - start);
-        map(row, {start, start + count}, [&](Index column, Vec value, Vec z) LAYERKIT_INLINE_LAMBDA {
-          store(values + column - start, value);
-          if (kArrays > 1) store(zs + column - start, z);
-        });
+        map(row, {start, start + count},
+            [&](Index column, Vec value, Vec z) LAYERKIT_INLINE_LAMBDA {
+              store(values + column - start, value);
+              if (kArrays > 1) store(zs + column - start, z);
+            });
         kArrays > 1 ? activation.backward_through_curve(zs, values, round_up(count, kLanes))
                     : activation.apply_curve(values, round_up(count, kLanes));
         for (Index at = 0; at < count; at += kLanes) {

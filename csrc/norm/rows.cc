@@ -31,7 +31,8 @@ LAYERKIT_INLINE float row_mean(Index columns, const Term& term) {
     unrolled<4>([&](auto n) LAYERKIT_INLINE_LAMBDA { sums[n] += term(at + n * kLanes, kLanes); });
   }
   for (; at + kLanes <= columns; at += kLanes) sums[0] += term(at, kLanes);
-  if (at < columns) sums[1] += lane_numbers() < int32_t(columns - at) ? term(at, columns - at) : Vec{};
+  if (at < columns)
+    sums[1] += lane_numbers() < int32_t(columns - at) ? term(at, columns - at) : Vec{};
   return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3])) / columns;
 }
 
@@ -46,8 +47,8 @@ struct RowNorm {
   LAYERKIT_INLINE std::pair<float, float> statistics(const float* x) const {
     const float first = x[0];
     const float mean = !centres ? 0 : first + row_mean(columns, [=](Index at, Index lanes) {
-      return load(x + at, lanes) - first;
-    });
+                                        return load(x + at, lanes) - first;
+                                      });
     const float variance = row_mean(columns, [=](Index at, Index lanes) {
       const Vec deviation = load(x + at, lanes) - mean;
       return deviation * deviation;

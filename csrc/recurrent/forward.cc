@@ -3,8 +3,8 @@
 // Loop order: blocks of rounds (packed_sequences.h); in each, one product for the inputs of all its
 // steps, and then round by round the hidden product and the gates. Blocks keep the projected inputs
 // in cache and the scratch memory independent of the length. The gates are a pass of their own over
-// sums that are still in L1: inside the register tile (gemm/strided.cc) their long chains of dependent
-// instructions would have nothing to overlap with.
+// sums that are still in L1: inside the register tile (gemm/strided.cc) their long chains of
+// dependent instructions would have nothing to overlap with.
 #include "recurrent/turing/heads.h"
 
 namespace layerkit::recurrent {

@@ -3,9 +3,9 @@
 
 #include <exception>
 
+#include "gemm/strided.h"
 #include "recurrent/cells.h"
 #include "recurrent/packed_sequences.h"
-#include "gemm/strided.h"
 #include "recurrent/team.h"
 #include "recurrent/turing/shape.h"
 #include "recurrent/vectors.h"

@@ -24,7 +24,9 @@ def forward(
     inputs = jax.tree.leaves((q, k, v, operands))
     results = [_floats(*q.shape[:-1], width) for width in (v.shape[-1], 2)]
     batch_axes = (_batch_axes(q, inputs), [0, 0]) if spec.token_axis else None
-    return library.call("attention", results, *inputs, options=_options(spec), batch_axes=batch_axes)
+    return library.call(
+        "attention", results, *inputs, options=_options(spec), batch_axes=batch_axes
+    )
 
 
 def backward(

@@ -290,7 +290,9 @@ def reshaped(like: Node, value: Value, shape: tuple[int, ...]) -> Node:
     """A new equation, at the place in the source of another."""
     params = {"new_sizes": shape, "dimensions": None, "sharding": None}
     node = Node("reshape", jax.lax.reshape_p, params, [value], like.equations)
-    node.add_output(value.aval.update(shape=shape, sharding=value.aval.sharding.update(spec=jax.P())))
+    node.add_output(
+        value.aval.update(shape=shape, sharding=value.aval.sharding.update(spec=jax.P()))
+    )
     return node
 
 

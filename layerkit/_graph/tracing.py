@@ -106,7 +106,7 @@ class Walker:
 
         for variable in equation.outvars:
             node.add_output(variable.aval)
-        for key in {"values": _CONTROL_FLOW, "meaning": _BODIES}.get(self.keeps, {}).get(name, ()):
+        for key in (_BODIES if self.keeps == "meaning" else _CONTROL_FLOW).get(name, ()):
             jaxprs = params[key] if name == "cond" else [params[key]]
             node.bodies += [self.graph(jaxpr, equations) for jaxpr in jaxprs]
         nodes.append(node)

@@ -69,7 +69,7 @@ def report(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report
     def note(node: Node, reason: str) -> None:
         if not (node.layer and node.layer.is_listed):
             return
-        # A layer may be tried in several ways. Its row gives the first reason, unless one of them ran.
+        # A layer may be tried in several ways. Unless one of them ran, the first gives the reason.
         key = node.layer.kind, node.equations
         if key not in rows or not reason:
             rows[key] = Row(node.layer.kind, _input(node), _place(node), not reason, reason)

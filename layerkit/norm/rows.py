@@ -43,7 +43,9 @@ def _options(spec: RowNormSpec) -> Options:
 
 def _native(library: Library, spec: RowNormSpec, x: Array, *weights: Array) -> Array:
     result = jax.ShapeDtypeStruct(x.shape, x.dtype)
-    return library.call("row_norm", [result], x, *weights, options=_options(spec), sample_inputs=1)[0]
+    return library.call("row_norm", [result], x, *weights, options=_options(spec), sample_inputs=1)[
+        0
+    ]
 
 
 def _native_backward(
@@ -73,7 +75,9 @@ def _row_norm(spec: RowNormSpec, x: Array, scale: Array, bias: Array) -> Array:
 
 
 def _row_norm_backward(spec: RowNormSpec, saved: Any, dy: Array) -> Any:
-    return dispatch.run(spec.backend, _backward, _native_backward, spec, *saved, dy, samples=len(dy))
+    return dispatch.run(
+        spec.backend, _backward, _native_backward, spec, *saved, dy, samples=len(dy)
+    )
 
 
 row_norm = differentiable(_row_norm, normalize_rows)

@@ -54,7 +54,10 @@ def _call(library: Library, first: _Request, *second: _Request) -> list[Any]:
         *(array for request in requests for array in request.inputs),
         options={**first.options, "both_directions": bool(second)},
         sample_inputs=0 if second else first.sample_inputs,
-        batch_axes=(list(first.batch_axes[0]) * len(requests), list(first.batch_axes[1]) * len(requests)),
+        batch_axes=(
+            list(first.batch_axes[0]) * len(requests),
+            list(first.batch_axes[1]) * len(requests),
+        ),
     )
     return [each.finish(results[i * count : (i + 1) * count]) for i, each in enumerate(requests)]
 
@@ -112,7 +115,9 @@ def _forward(
             outputs = schedule.without_padding(outputs)
         kept = [array.reshape(steps, *batch, array.shape[-1]) for array in results[returned:]]
         saved = (
-            Saved(jax.tree.unflatten(structure, kept[:count]), tuple(kept[count:])) if save else None
+            Saved(jax.tree.unflatten(structure, kept[:count]), tuple(kept[count:]))
+            if save
+            else None
         )
         return (outputs, jax.tree.unflatten(structure, shown[:count]), states), saved
 
@@ -160,11 +165,18 @@ def _backward(
         )
         count = len(parts)
         pairs = zip(params, gradients[-4:], strict=False)
-        d_params = type(params)(*(None if weight is None else gradient for weight, gradient in pairs))
+        d_params = type(params)(
+            *(None if weight is None else gradient for weight, gradient in pairs)
+        )
         d_first, d_initial = (
             jax.tree.unflatten(structure, gradients[start : start + count]) for start in (0, count)
         )
-        return (d_params, gradients[2 * count : -4]) if memory else d_params, d_x, d_first, d_initial
+        return (
+            (d_params, gradients[2 * count : -4]) if memory else d_params,
+            d_x,
+            d_first,
+            d_initial,
+        )
 
     return _Request(
         "recurrent_backward",

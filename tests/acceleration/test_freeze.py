@@ -169,7 +169,9 @@ def test_packed_weights_serve_vmap_and_data_that_is_not_finite(strides, instruct
         return conv_transpose3d(conv3d(x, kernel, **options), kernel, strides=strides, **options)
 
     expected = jax.vmap(functools.partial(function, implementation="xla"))(x)
-    np.testing.assert_allclose(jax.vmap(freeze(function))(x), expected, atol=4e-5 * np.nanmax(expected))
+    np.testing.assert_allclose(
+        jax.vmap(freeze(function))(x), expected, atol=4e-5 * np.nanmax(expected)
+    )
 
 
 def test_a_mask_that_is_only_a_broadcast_is_not_stored():
@@ -207,7 +209,10 @@ def test_a_model_that_changes_its_state_is_refused(switch):
 
 def test_what_it_refuses():
     frozen = freeze(network())
-    for transformed in (jax.grad(lambda x: frozen(x).sum()), jax.grad(jax.jit(lambda x: frozen(x).sum()))):
+    for transformed in (
+        jax.grad(lambda x: frozen(x).sum()),
+        jax.grad(jax.jit(lambda x: frozen(x).sum())),
+    ):
         with pytest.raises(TypeError, match="no gradient"):
             transformed(X)
     with pytest.raises(TypeError, match="outside jit and grad"):

@@ -173,7 +173,10 @@ ACTIVATIONS = {
     "relu6": (nn.relu6, "relu6"),
     "PyTorch's relu6": (lambda z: jnp.where(z <= 0, 0, jnp.where(z >= 6, 6, z)), "relu6"),
     "hard swish": (nn.hard_swish, "hard_swish"),
-    "a clip with half a slope at its ends": (lambda z: jnp.where(z < 9, jnp.clip(z, 0, 6), 6), None),
+    "a clip with half a slope at its ends": (
+        lambda z: jnp.where(z < 9, jnp.clip(z, 0, 6), 6),
+        None,
+    ),
     "an elu with a notch": (lambda z: jnp.where(z > 50, jnp.where(z < 51, 0, z), nn.elu(z)), None),
     "straight through": (straight_through, None),
     "another threshold": (lambda z: jnp.maximum(z, 0.1), None),
@@ -199,7 +202,9 @@ def test_activations_keep_their_slopes_at_zero(name):
     assert_same(function, x, KERNEL, np.round(4 * SCALE + 0.5) / 4)
 
 
-@pytest.mark.parametrize("name", ["relu", "leaky", "gelu", "gelu by tanh", "silu", "elu", "relu6", "hard swish"])
+@pytest.mark.parametrize(
+    "name", ["relu", "leaky", "gelu", "gelu by tanh", "silu", "elu", "relu6", "hard swish"]
+)
 def test_activations_over_their_whole_range(name, instruction_set):
     activation, _ = ACTIVATIONS[name]
     z = np.float32([*np.linspace(-12, 12, 1999), -1e30, 1e30, -100, 100, np.inf, -np.inf, np.nan])
@@ -248,7 +253,9 @@ def test_a_kernel_in_pytorchs_layout(shape, instruction_set):
 
 
 def valid(x, kernel, padding="VALID", **options):
-    return lax.conv_general_dilated(x, kernel, (1, 2), padding, dimension_numbers=NUMBERS, **options)
+    return lax.conv_general_dilated(
+        x, kernel, (1, 2), padding, dimension_numbers=NUMBERS, **options
+    )
 
 
 def padded(x, widths, fill=0.0):
@@ -261,7 +268,10 @@ BORDERS = {
     "both": (lambda x, k: valid(padded(x, [(2, 2, 0), (0, 0, 0)]), k)[:, :5], 0),
     "a padding with ones": (lambda x, k: valid(padded(x, [(1, 1, 0)] * 2, 1.0), k), 1),
     "a padding between entries": (lambda x, k: valid(padded(x, [(1, 1, 1)] * 2), k), 1),
-    "a padding of samples": (lambda x, k: valid(jnp.pad(x, [(1, 0), (1, 1), (0, 0), (0, 0)]), k), 1),
+    "a padding of samples": (
+        lambda x, k: valid(jnp.pad(x, [(1, 0), (1, 1), (0, 0), (0, 0)]), k),
+        1,
+    ),
     "a crop past the padding": (lambda x, k: valid(x, k, [(1, 1), (1, 1)])[:, 2:], 1),
     "a crop of channels": (lambda x, k: valid(x, k, [(1, 1), (1, 1)])[:, 1:, :, 1:], 1),
 }

@@ -164,7 +164,9 @@ def sdpa(q, k, v, bias=None, is_causal=False):
 
 def check_against_torch(batch, queries, keys, heads, width, bias, is_causal):
     shapes = (batch, queries, heads[0], width), *[(batch, keys, heads[1], width)] * 2
-    bias_shape = [n if varies else 1 for n, varies in zip((batch, heads[0], queries, keys), bias, strict=True)]
+    bias_shape = [
+        n if varies else 1 for n, varies in zip((batch, heads[0], queries, keys), bias, strict=True)
+    ]
     args = normal(*shapes, bias_shape)
     function = functools.partial(stock, is_causal=is_causal)
     y, (*gradients, dbias) = jax.jit(with_gradients(accelerate(function)))(*args)

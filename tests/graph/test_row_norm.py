@@ -112,4 +112,6 @@ def test_second_derivatives_vmap_and_two_devices():
         return jax.grad(penalty, (0, 1))(x, SCALE, BIAS), mapped(x, np.stack([SCALE, BIAS]), BIAS)
 
     x = jax.device_put(X, jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "n"), jax.P("n")))
-    assert_close(*jax.jit(lambda x: [measures(accelerate(folded), x), measures(folded, x)])(x), 1e-4)
+    assert_close(
+        *jax.jit(lambda x: [measures(accelerate(folded), x), measures(folded, x)])(x), 1e-4
+    )

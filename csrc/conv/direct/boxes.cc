@@ -4,9 +4,9 @@ namespace layerkit::conv::direct {
 namespace {
 
 // With fewer outputs, a box would spend its time reading weights.
-const Index kLeastBoxOutputs = KNOB("LB", 96);
+constexpr Index kLeastBoxOutputs = 96;
 // The aim for a box's packed inputs: 192 KiB, which leave room in a small second-level cache.
-const Index kPackedInputFloats = KNOB("PI", 48) << 10;
+constexpr Index kPackedInputFloats = 48 << 10;
 
 Index list_offsets(const Box& box, Index first, const Extents steps, Index* offsets) {
   const Index width = box[3].size();

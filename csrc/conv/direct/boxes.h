@@ -3,8 +3,6 @@
 
 #include "conv/blocking.h"
 
-#include <cstdlib>
-#define KNOB(n, d) (std::getenv(n) ? std::atol(std::getenv(n)) : (d))
 namespace layerkit::conv::direct {
 
 using Box = std::array<Range, kAxes>;

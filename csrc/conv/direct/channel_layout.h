@@ -39,7 +39,8 @@ struct ChannelLayout {
   Index outputs_per_column() const { return lanes == Lanes::kInputs ? 1 : kLanes; }
 
   Index terms_per_tap(const ChannelBlock& block) const {
-    return lanes == Lanes::kGroups ? channels.inputs : ceil_div(block.inputs.size(), inputs_per_term());
+    return lanes == Lanes::kGroups ? channels.inputs
+                                   : ceil_div(block.inputs.size(), inputs_per_term());
   }
   Index columns(const ChannelBlock& block) const {
     return ceil_div(block.outputs.size(), outputs_per_column());
@@ -59,8 +60,9 @@ struct ChannelLayout {
     const auto channel = [&](Index column) {
       return std::min(block.outputs.first + column * outputs_per_column(), block.outputs.end);
     };
-    return {
-        own, {channel(own.first), channel(own.end)}, lanes == Lanes::kGroups ? own.first * kLanes : 0};
+    return {own,
+            {channel(own.first), channel(own.end)},
+            lanes == Lanes::kGroups ? own.first * kLanes : 0};
   }
 
   // About how many register tiles it takes to multiply so many rows by all of a block's panels.

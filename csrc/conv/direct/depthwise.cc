@@ -1,60 +1,183 @@
+// A depthwise convolution does so little with each input that packing it would take as long.
+//
+//   task: lines of outputs
+//     tile along a line   lists its inputs, with a voxel of zeros for the padding
+//       vector of channels
+//         line of taps    loads each input once, for all the taps that read it
+//
+// The register tile is 8 neighbouring outputs, which leaves room for 7 weights.
 #include "conv/direct/depthwise.h"
+
+#include "scratch.h"
 
 namespace layerkit::conv::direct {
 namespace {
 
-constexpr int kLineTile = 8, kMostLineTaps = 7;
+constexpr int kLineTile = 8, kMostLineTaps = 7, kMostLineStride = 2;
+// So many channels of a tile are summed and then stored. A task has about so many multiply-adds.
+constexpr Index kStoredChannels = 256, kLineTaskWork = 1 << 18;
 
+constexpr Index places_of(Index taps, Index stride) { return (kLineTile - 1) * stride + taps; }
+
+struct LineTile {
+  // For each line of taps: its places' voxels, and its first weight.
+  const float *const *voxels, *const *weights;
+  Index lines, tap_pitch;
+  // What the next line of outputs will read or write anew, which is fetched meanwhile.
+  const char* const* ahead;
+  Index voxels_ahead;
+};
+
+// The last vector ends with the channels, and so may overlap the one before it.
 template <int kTaps, int kStride>
-void slide(const Gemm gemm, Index pitch, Index length, const Matrix sums) {
-  for (Index line = 0; line < gemm.row_count; line += length) {
-    for (Index first = line; first < line + length; first += kLineTile) {
-      const float* const corner = gemm.a + gemm.rows[first];
-      Vec tile[kLineTile] = {};
-      for (auto lines = gemm.queue->take(kLineTile); lines.first < lines.second; ++lines.first) {
-        __builtin_prefetch(reinterpret_cast<const void*>(*lines.first), 0, 2);
+void sum_tile(const LineTile tile, const Range channels, float* sums) {
+  constexpr int kPlaces = places_of(kTaps, kStride);
+  for (Index first = channels.first; first < channels.end; first += kLanes) {
+    const Index channel = std::min(first, channels.end - kLanes);
+    for (Index n = 0; first % kLineFloats == 0 && n < tile.voxels_ahead; ++n) {
+      __builtin_prefetch(tile.ahead[n] + first * sizeof(float), 0, 2);
+    }
+    Vec own[kLineTile];
+#pragma GCC unroll 8
+    for (int n = 0; n < kLineTile; ++n) own[n] = Vec{};
+    for (Index line = 0; line < tile.lines; ++line) {
+      const float* const* voxels = tile.voxels + line * kPlaces;
+      const float* next = tile.weights[line] + channel;
+      Vec weights[kTaps];
+#pragma GCC unroll 8
+      for (int tap = 0; tap < kTaps; ++tap) weights[tap] = load(advance(next, tile.tap_pitch));
+#pragma GCC unroll 32
+      for (int place = 0; place < kPlaces; ++place) {
+        const Vec input = load(voxels[place] + channel);
+#pragma GCC unroll 8
+        for (int n = 0; n < kLineTile; ++n) {
+          const int tap = place - n * kStride;
+          if (0 <= tap && tap < kTaps) own[n] += input * weights[tap];
+        }
       }
-      for (Index step = 0; step < gemm.step_count; step += kTaps) {
-        const float* next = corner + gemm.steps[step];
-        Vec weights[kTaps];
-        unrolled<kTaps>([&](auto tap) LAYERKIT_INLINE_LAMBDA {
-          weights[tap] = load(gemm.b + (step + tap) * kLanes);
-        });
-        unrolled<(kLineTile - 1) * kStride + kTaps>([&](auto place) LAYERKIT_INLINE_LAMBDA {
-          const Vec input = load(advance(next, pitch));
-          unrolled<kTaps>([&](auto tap) LAYERKIT_INLINE_LAMBDA {
-            constexpr int kStart = decltype(place)() - decltype(tap)();
-            if constexpr (kStart >= 0 && kStart % kStride == 0 && kStart / kStride < kLineTile) {
-              multiply_add<kLineTile>(tile[kStart / kStride], input, weights[tap]);
-            }
-          });
-        });
+    }
+    float* to = sums + channel - channels.first;
+    const Index pitch = round_up(channels.size(), kLanes);
+#pragma GCC unroll 8
+    for (int n = 0; n < kLineTile; ++n) store(advance(to, pitch), own[n]);
+  }
+}
+
+class Depthwise {
+ public:
+  Depthwise(const Channels& channels, const Phase& phase, const Arrays& arrays,
+            const Workers& workers)
+      : channels_(channels.groups), phase_(phase), arrays_(arrays), workers_(workers) {
+    as_constant<1, kMostLineTaps>(width_.taps, [&](auto taps) {
+      as_constant<1, kMostLineStride>(
+          width_.stride, [&](auto stride) { sum_tile_ = sum_tile<decltype(taps)::value, stride>; });
+    });
+    for (Index d = 0; d < depth_.taps; ++d) {
+      for (Index h = 0; h < height_.taps; ++h) {
+        weights_.push_back(arrays.weights.in_place() + phase.weight_offset + d * depth_.tap_pitch +
+                           h * height_.tap_pitch);
       }
-      // What lies past the line's end is overwritten by the next line.
-      float* to = sums.row(first);
-      unrolled<kLineTile>([&](auto n)
-                              LAYERKIT_INLINE_LAMBDA { store(advance(to, sums.pitch), tile[n]); });
     }
   }
+
+  void run() const {
+    const Index tiles = phase_.outputs() / width_.outputs * line_tiles_;
+    const Index tasks =
+        ceil_div(tiles, ceil_div(kLineTaskWork, kLineTile * channels_ * phase_.taps()));
+    workers_.parallel_for(tasks, [&](Index task, Index worker) {
+      const Range own = part_of(tiles, tasks, task);
+      for (Index tile = own.first; tile < own.end; ++tile) {
+        run_tile(tile / line_tiles_, tile % line_tiles_ * kLineTile, worker);
+      }
+      arrays_.output.finish();
+    });
+  }
+
+ private:
+  void run_tile(Index line, Index w, Index worker) const {
+    const Index h = line % height_.outputs, d = line / height_.outputs % depth_.outputs;
+    const Index sample = line / height_.outputs / depth_.outputs;
+    const Axis& samples = phase_.axes[0];
+    const Index first = width_.origin + w * width_.stride, pitch = width_.input_pitch;
+    const Index line_bytes = height_.stride * height_.input_pitch * sizeof(float);
+    const Range real = inside(first, 1, places_, width_.input_size);
+    const float** voxels = voxels_.part(worker);
+    const char** ahead = ahead_.part(worker);
+    for (Index i = 0; i < depth_.taps; ++i) {
+      for (Index j = 0; j < height_.taps; ++j, voxels += places_) {
+        std::fill_n(voxels, places_, zeros_.data());
+        const Index plane = depth_.origin + d * depth_.stride + i * depth_.dilation;
+        const Index row = height_.origin + h * height_.stride + j * height_.dilation;
+        if (plane < 0 || plane >= depth_.input_size || row < 0 || row >= height_.input_size)
+          continue;
+        const float* const start = arrays_.input.in_place() +
+                                   (samples.origin + sample) * samples.input_pitch +
+                                   plane * depth_.input_pitch + row * height_.input_pitch;
+        for (Index place = real.first; place < real.end; ++place) {
+          voxels[place] = start + (first + place) * pitch;
+        }
+        const Index end = std::min(real.end, real.first + kLineTile * width_.stride);
+        for (Index place = real.first; j + height_.stride >= height_.taps && place < end; ++place) {
+          *ahead++ = reinterpret_cast<const char*>(voxels[place]) + line_bytes;
+        }
+      }
+    }
+    const Index offset = phase_.output_offset + sample * samples.output_pitch +
+                         d * depth_.output_pitch + h * height_.output_pitch +
+                         w * width_.output_pitch;
+    const VoxelGrid outputs{offset, 1, 0, std::min<Index>(kLineTile, width_.outputs - w),
+                            width_.output_pitch};
+    for (Index n = 0; arrays_.output.reads() && n < outputs.columns; ++n) {
+      *ahead++ = static_cast<const char*>(
+          arrays_.output.address(offset + height_.output_pitch + n * width_.output_pitch));
+    }
+    const LineTile tile{voxels_.part(worker), weights_.data(),     Index(weights_.size()),
+                        width_.tap_pitch,     ahead_.part(worker), ahead - ahead_.part(worker)};
+    for (Index channel = 0; channel < channels_;) {
+      // The last part is never narrower than a vector.
+      const bool is_last = channels_ - channel < kStoredChannels + kLanes;
+      const Range own{channel, is_last ? channels_ : channel + kStoredChannels};
+      const Index sum_pitch = round_up(own.size(), kLanes);
+      sum_tile_(tile, own, sums_.part(worker));
+      arrays_.output.write(outputs, own,
+                           {sums_.part(worker), outputs.columns * sum_pitch, sum_pitch});
+      channel = own.end;
+    }
+  }
+
+  const Index channels_;
+  const Phase& phase_;
+  const Arrays& arrays_;
+  const Workers& workers_;
+  const Axis &depth_ = phase_.axes[1], &height_ = phase_.axes[2], &width_ = phase_.axes[3];
+  const Index places_ = places_of(width_.taps, width_.stride);
+  const Index line_tiles_ = ceil_div(width_.outputs, kLineTile);
+  const std::vector<float> zeros_ = std::vector<float>(channels_);
+  std::vector<const float*> weights_;
+  void (*sum_tile_)(LineTile, Range, float*);
+  // One part for each worker.
+  const Scratch<const float*> voxels_{depth_.taps * height_.taps * places_, workers_.count()};
+  const Scratch<const char*> ahead_{(depth_.taps * height_.taps + 1) * places_, workers_.count()};
+  const Scratch<> sums_{kLineTile * (kStoredChannels + kLanes), workers_.count()};
+};
+
+bool has_loop(const Phase& phase) {
+  const Axis& width = phase.axes[3];
+  return phase.taps() > 0 && width.taps <= kMostLineTaps && width.stride <= kMostLineStride &&
+         width.dilation == 1 && width.outputs > kLineTile / 2;
 }
 
 }  // namespace
 
-bool slides(const ChannelLayout& layout, const Phase& phase) {
-  const Axis& width = phase.axes[3];
-  return layout.lanes == Lanes::kGroups && layout.channels.inputs == 1 && width.dilation == 1 &&
-         width.taps % 2 == 1 && 1 < width.taps && width.taps <= kMostLineTaps &&
-         width.stride <= 2 && width.outputs > kLineTile / 2 && phase.taps() > 0 &&
-         phase.taps() <= PhaseTerms::kBlockTerms;
-}
-
-void multiply_lines(const Gemm& gemm, const InputLayout& input, Index length, Matrix sums) {
-  const Axis& width = input.phase.axes[3];
-  as_constant<1, kMostLineTaps / 2>(width.taps / 2, [&](auto half) {
-    as_constant<1, 2>(width.stride, [&](auto stride) {
-      slide<2 * decltype(half)() + 1, stride>(gemm, input.pitches[3], length, sums);
-    });
-  });
+bool run_depthwise(const Channels& channels, const std::vector<Phase>& phases, const Arrays& arrays,
+                   const Workers& workers) {
+  const bool is_depthwise = channels.inputs * channels.outputs == 1 && channels.groups >= kLanes;
+  if (!is_depthwise || !arrays.input.in_place() || !arrays.weights.in_place() ||
+      !std::all_of(phases.begin(), phases.end(), has_loop)) {
+    return false;
+  }
+  for (const Phase& phase : phases) Depthwise(channels, phase, arrays, workers).run();
+  return true;
 }
 
 }  // namespace layerkit::conv::direct

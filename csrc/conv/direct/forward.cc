@@ -7,7 +7,6 @@
 //           K block of terms packs its weights, unless they are shared
 //             panels         stay in the first-level cache while every row of the box passes
 //               GEMM         adds to the partial sums; the last K block stores the outputs
-#include "conv/direct/depthwise.h"
 #include "conv/direct/pack.h"
 #include "scratch.h"
 
@@ -15,9 +14,11 @@ namespace layerkit::conv::direct {
 namespace {
 
 // So many rows are multiplied and then stored, while their sums are in the first-level cache.
-const Index kStoredRows = KNOB("SR", 24);
-// So many floats of shared weights stay in the second-level cache from box to box.
-const Index kCachedWeights = KNOB("CW", 32) << 10;
+constexpr Index kStoredRows = 24;
+// So many floats of a box's inputs stay in the second-level cache from block to block, and so many
+// of shared weights from box to box.
+constexpr Index kCachedInputs = 64 << 10;
+constexpr Index kCachedWeights = 32 << 10;
 
 // The rows of a box for which some terms read more than the padding before and behind the volume.
 // On two planes, that is two thirds of the work.
@@ -61,12 +62,12 @@ class Forward {
     const ChannelBlock& first = layout_.blocks[task.blocks.first];
     // While this box is multiplied, fetch the next one's inputs.
     PrefetchQueue queue(queues_.part(worker));
-    if (shared_ && index + 1 < task.boxes.end) {
+    if (shared_ && !streams_inputs_ && index + 1 < task.boxes.end) {
       const InputLayout& input = plan_.phases[0].input;
       enqueue_inputs(input, arrays_.input, plan_.boxes.box(index + 1, input.phase), first.inputs,
                      queue);
       queue.spread_over(plan_.k_blocks * task.blocks.size() *
-                        layout_.register_tiles(first, most_rows_ - kLineSlack));
+                        layout_.register_tiles(first, most_rows_));
     }
     // A thread's next task often has other outputs of the same inputs.
     const std::array<Index, 3> inputs{index, first.inputs.first, first.inputs.end};
@@ -92,8 +93,9 @@ class Forward {
     pack_weights(weight_block(plan_, job.phase, job.block, k_block), arrays_.weights, packed);
     const bool is_last = k_block + 1 == job.phase.k_blocks;
     if (job.block + is_last < job.blocks_end) {
-      enqueue_weights(weight_block(plan_, job.phase, job.block + is_last, is_last ? 0 : k_block + 1),
-                      arrays_.weights, queue);
+      enqueue_weights(
+          weight_block(plan_, job.phase, job.block + is_last, is_last ? 0 : k_block + 1),
+          arrays_.weights, queue);
     }
     return packed;
   }
@@ -111,11 +113,19 @@ class Forward {
     // The first and the last K block must write every row.
     const Range rows =
         is_first || is_last ? Range{0, job.rows} : rows_reached(job.phase, job.box, terms);
-    if (!shared_) queue = PrefetchQueue(queues_.part(job.worker));
+    if (!shared_ || streams_inputs_) queue = PrefetchQueue(queues_.part(job.worker));
     const float* weights = shared_ ? shared_ + plan_.weights_offset(job.phase, job.block, terms)
                                    : pack_local_weights(job, k_block, queue);
-    if (!shared_) queue.spread_over(layout_.register_tiles(block, rows.size()));
-    const float* inputs = in_place_ ? in_place_ + block.inputs.first : packed_inputs_.part(job.worker);
+    if (streams_inputs_ && job.block + is_last < job.blocks_end) {
+      const Range next = job.phase.k_block(is_last ? 0 : k_block + 1);
+      for (Index row = 0; row < job.rows; ++row) {
+        const Index first = input_rows_.part(job.worker)[row] + block.inputs.first + next.first;
+        queue.add_matrix(arrays_.input, first, 1, 0, next.size(), 1);
+      }
+    }
+    if (!shared_ || streams_inputs_) queue.spread_over(layout_.register_tiles(block, rows.size()));
+    const float* inputs =
+        in_place_ ? in_place_ + block.inputs.first : packed_inputs_.part(job.worker);
     const Gemm gemm{inputs,       input_rows_.part(job.worker) + rows.first,
                     rows.size(),  job.phase.offsets.data() + terms.first,
                     terms.size(), weights,
@@ -124,7 +134,8 @@ class Forward {
     // Panels of few terms go together, so that their outputs are stored in longer runs.
     const Index panels = layout_.panels(block);
     const bool is_whole = is_first && is_last && layout_.lanes != Lanes::kInputs;
-    const Index together = is_whole ? PhaseTerms::kBlockTerms / std::max<Index>(terms.size(), 1) : 1;
+    const Index together =
+        is_whole ? PhaseTerms::kBlockTerms / std::max<Index>(terms.size(), 1) : 1;
     for (Index index = 0; index < panels; index += together) {
       const Range own{index, std::min(index + together, panels)};
       const Range columns = layout_.panels(block, own).columns;
@@ -133,9 +144,9 @@ class Forward {
                         columns.size() * terms.size() * kLanes,
                         own.size() * rows.size() / kUsualRegisterRows);
       }
-      const Matrix sums{partial_sums_.part(job.worker) +
-                            (is_whole ? 0 : columns.first * most_rows_ * kLanes),
-                        columns.size() * kLanes};
+      const Matrix sums{
+          partial_sums_.part(job.worker) + (is_whole ? 0 : columns.first * most_rows_ * kLanes),
+          columns.size() * kLanes};
       if (is_last) {
         multiply_and_store(job, gemm, own, sums, !is_first);
       } else {
@@ -155,9 +166,6 @@ class Forward {
     const ChannelBlock& block = layout_.blocks[job.block];
     const VoxelWriter& output = arrays_.output;
     const Index* outputs = output_rows_.part(job.worker);
-    const bool in_lines = slides(layout_, job.phase.input.phase);
-    const Index line = job.box[3].size();
-    const Index at_once = in_lines ? round_up(kStoredRows, line) : kStoredRows;
     Panel each[kMostBlockOutputs / kLanes];
     for (Index index = 0; index < panels.size(); ++index) {
       each[index] = layout_.panel(block, panels.first + index);
@@ -166,7 +174,7 @@ class Forward {
 
     for (Index left = gemm.row_count; left > 0; left -= gemm.row_count) {
       // A few last rows would make a low tile.
-      gemm.row_count = left < at_once + kUsualRegisterRows ? left : at_once;
+      gemm.row_count = left < kStoredRows + kUsualRegisterRows ? left : kStoredRows;
       for (const Panel* panel = each; panel < each + panels.size(); ++panel) {
         for (Index at = round_up(panel->outputs.first - all.outputs.first, kLineFloats) +
                         all.outputs.first;
@@ -176,8 +184,7 @@ class Forward {
           }
         }
         const Matrix own = sums.from(0, panel->columns.first - all.columns.first);
-        in_lines ? multiply_lines(of_panel(gemm, *panel), job.phase.input, line, own)
-                 : layout_.multiply_into(of_panel(gemm, *panel), *panel, own, add);
+        layout_.multiply_into(of_panel(gemm, *panel), *panel, own, add);
       }
       for (Index row = 0; layout_.lanes == Lanes::kInputs && row < gemm.row_count; ++row) {
         float* own = sums.row(row);
@@ -196,15 +203,16 @@ class Forward {
   const Workers& workers_;
   const ChannelLayout& layout_ = plan_.layout;
   const float* const in_place_ = plan_.may_read_in_place ? arrays_.input.in_place() : nullptr;
+  // A box's inputs outgrow the cache, so each K block fetches those of the next.
+  const bool streams_inputs_ = in_place_ && plan_.packed_input_size > kCachedInputs;
   const Index threads_ = workers_.count(plan_.tasks());
-  const Index most_rows_ = volume(plan_.boxes.extents()) + kLineSlack;
+  const Index most_rows_ = volume(plan_.boxes.extents());
   // Of one term's weights, or one output's sums, in all panels.
   const Index row_floats_ = layout_.most_columns * kLanes;
 
   // One part for each worker.
   const Scratch<> local_weights_{shared_ ? 0 : PhaseTerms::kBlockTerms * row_floats_, threads_};
-  const Scratch<> packed_inputs_{
-      in_place_ ? 0 : plan_.packed_input_size + kLineSlack * layout_.voxel_pitch, threads_};
+  const Scratch<> packed_inputs_{in_place_ ? 0 : plan_.packed_input_size + kLanes, threads_};
   const Scratch<> partial_sums_{most_rows_ * row_floats_, threads_};
   const Scratch<Index> input_rows_{most_rows_, threads_}, output_rows_{most_rows_, threads_};
   const Scratch<PrefetchQueue::Entry> queues_{PrefetchQueue::kRoom, threads_};

@@ -73,7 +73,8 @@ class KernelGradient {
                         packed,
                         &queue};
         float* sums = sums_.part(worker) + panel.columns.first * panel_rows_ * kLanes;
-        layout_.multiply_into(gemm, panel, {sums, panel.columns.size() * kLanes}, !is_first || k_block > 0);
+        layout_.multiply_into(gemm, panel, {sums, panel.columns.size() * kLanes},
+                              !is_first || k_block > 0);
       }
     }
   }

@@ -55,8 +55,8 @@ void spread_groups(const ChannelLayout& layout, const ChannelBlock& block, float
   Range spans[kMostVectors];
   for (Index vector = 0; vector < vectors; ++vector) {
     for (Index lane = 0; lane < kLanes; ++lane) {
-      const Index output = std::min(block.outputs.first + vector % columns * kLanes + lane,
-                                    block.outputs.end - 1);
+      const Index output =
+          std::min(block.outputs.first + vector % columns * kLanes + lane, block.outputs.end - 1);
       sources[vector][lane] =
           output / layout.group_outputs * inputs + vector / columns - block.inputs.first;
     }

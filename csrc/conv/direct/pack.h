@@ -7,9 +7,10 @@
 
 namespace layerkit::conv::direct {
 
-// Packs a block's channels of the inputs of `box`. The rest of each voxel is zeroed. It may write up to
-// a vector past layout.size().
-void pack_inputs(const ChannelLayout& channels, const InputLayout& layout, const VoxelReader& input, const Box& box, const ChannelBlock& block, float* packed);
+// Packs a block's channels of the inputs of `box`. The rest of each voxel is zeroed. It may write
+// up to a vector past layout.size().
+void pack_inputs(const ChannelLayout& channels, const InputLayout& layout, const VoxelReader& input,
+                 const Box& box, const ChannelBlock& block, float* packed);
 
 // The outputs of a box. They come in lines of `line` voxels, which are `pitch` apart.
 struct VoxelList {

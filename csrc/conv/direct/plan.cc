@@ -4,20 +4,21 @@ namespace layerkit::conv::direct {
 namespace {
 
 // The most outputs in a box. Their sums stay in the second-level cache.
-const Index kBoxOutputs = KNOB("BO",1024), kGradientBoxOutputs = KNOB("GB", 512);
+constexpr Index kBoxOutputs = 1024, kGradientBoxOutputs = 512;
 // So many tasks for each thread even out their loads.
 constexpr Index kTasksPerThread = 4;
 // Weights that serve no more boxes than this are packed locally.
-const Index kFewBoxes = KNOB("FB", 2), kIP = KNOB("IP", 1);
+constexpr Index kFewBoxes = 2;
 // Enough terms in a kernel gradient's channel block to repay packing the output's gradient.
-const Index kGradientBlockTerms = KNOB("GT", 384);
+constexpr Index kGradientBlockTerms = 384;
 
 double cost_per_output(const Channels& channels, Index taps, Lanes lanes) {
   // Summing the lanes of a vector, and the slowing of a GEMM with a load for each multiply-add.
   constexpr double kLaneSum = 10, kLoadBound = 1.15;
   if (lanes == Lanes::kGroups) {
- return kLoadBound * taps * channels.inputs * ceil_div(channels.groups * channels.outputs, kLanes);
-}
+    return kLoadBound * taps * channels.inputs *
+           ceil_div(channels.groups * channels.outputs, kLanes);
+  }
   if (lanes == Lanes::kInputs) {
     return channels.groups * channels.outputs *
            (kLoadBound * taps * ceil_div(channels.inputs, kLanes) + kLaneSum);
@@ -43,6 +44,13 @@ bool is_pointwise(const Phase& phase) {
   };
   return std::all_of(phase.axes.begin(), phase.axes.end(), is_inside) &&
          phase.axes[3].input_pitch * phase.axes[3].stride % 1024 != 0;
+}
+
+// A kernel gradient's register tile reads one cache line of each voxel. An even number of lines
+// apart, those would crowd into some of the cache's sets.
+ChannelLayout with_spread_voxels(ChannelLayout layout) {
+  if (layout.voxel_pitch > 4 * kLineFloats) layout.voxel_pitch = spread(layout.voxel_pitch);
+  return layout;
 }
 
 bool read_alike(const Phase& first, const Phase& second) {
@@ -72,11 +80,12 @@ std::vector<Lanes> candidates(const Channels& channels, Index taps) {
 double cost(const Channels& channels, const Phase& phase, Lanes lanes, bool are_weights_kept) {
   // Packing a vector of weights costs about as much as so many outputs.
   constexpr double kPacking = 30;
-  return (phase.outputs() + (are_weights_kept ? kKeptWeightCost : kPacking)) * cost_per_output(channels, phase.taps(), lanes);
+  return (phase.outputs() + (are_weights_kept ? kKeptWeightCost : kPacking)) *
+         cost_per_output(channels, phase.taps(), lanes);
 }
 
-Plan::Plan(const Channels& channels, const std::vector<Phase>& given_phases, Lanes lanes, Index outputs,
-           Index threads, std::optional<WeightPacking> forced_packing)
+Plan::Plan(const Channels& channels, const std::vector<Phase>& given_phases, Lanes lanes,
+           Index outputs, Index threads, std::optional<WeightPacking> forced_packing)
     : layout(channels, lanes, channels.inputs, block_outputs(channels, outputs)),
       boxes(given_phases, layout.voxel_pitch, kBoxOutputs,
             ceil_div(kTasksPerThread * threads, layout.blocks.size())),
@@ -94,7 +103,8 @@ Plan::Plan(const Channels& channels, const std::vector<Phase>& given_phases, Lan
     all_terms += terms;
     k_blocks += blocks;
   }
-  may_read_in_place = kIP && lanes == Lanes::kOutputs && std::all_of(given_phases.begin(), given_phases.end(), is_pointwise);
+  may_read_in_place = lanes == Lanes::kOutputs &&
+                      std::all_of(given_phases.begin(), given_phases.end(), is_pointwise);
   // Channel blocks share their packed inputs, unless the boxes alone make too few tasks.
   const Index sets = layout.lanes == Lanes::kGroups ? layout.blocks.size() : channels.groups;
   const Index per_set = layout.blocks.size() / sets;
@@ -108,8 +118,9 @@ Plan::Plan(const Channels& channels, const std::vector<Phase>& given_phases, Lan
 }
 
 GradientPlan::GradientPlan(const Channels& channels, const Phase& phase, Lanes lanes)
-    : layout(channels, lanes, round_up(ceil_div(kGradientBlockTerms, phase.taps()), kLineFloats),
-             kMostBlockOutputs),
+    : layout(with_spread_voxels({channels, lanes,
+                                 round_up(ceil_div(kGradientBlockTerms, phase.taps()), kLineFloats),
+                                 kMostBlockOutputs})),
       boxes({phase}, layout.voxel_pitch, kGradientBoxOutputs, 1),
       input(phase, boxes.extents(), layout.voxel_pitch),
       slices(count_slices(layout.blocks.size(),

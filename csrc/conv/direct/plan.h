@@ -16,7 +16,7 @@ double cost(const Channels& channels, const Phase& phase, Lanes lanes, bool are_
 // The K of one phase's GEMM: its terms, which are the same for every channel block.
 struct PhaseTerms {
   // So many terms of a panel stay in the first-level cache.
-  static inline Index kBlockTerms = KNOB("KT", 2048 / kLanes);
+  static constexpr Index kBlockTerms = (kMostPanelVectors > 3 ? 2048 : 3072) / kLanes;
 
   Range k_block(Index index) const { return part_of(offsets.size(), k_blocks, index); }
 
@@ -34,8 +34,8 @@ struct PhaseTerms {
 // A task is a range of boxes and a range of channel blocks with the same inputs, in all phases.
 struct Plan {
   // The channel blocks are chosen as if a phase had so many `outputs`.
-  Plan(const Channels& channels, const std::vector<Phase>& phases, Lanes lanes, Index outputs, Index threads,
-       std::optional<WeightPacking> forced_packing);
+  Plan(const Channels& channels, const std::vector<Phase>& phases, Lanes lanes, Index outputs,
+       Index threads, std::optional<WeightPacking> forced_packing);
 
   struct Task {
     Range boxes, blocks;
@@ -70,7 +70,7 @@ struct Plan {
 struct GradientPlan {
   // Each voxel of a K block brings a cache line of inputs and a row of the panel to the
   // first-level cache.
-  static inline Index kBlockVoxels = KNOB("KV", 128);
+  static constexpr Index kBlockVoxels = 128;
 
   GradientPlan(const Channels& channels, const Phase& phase, Lanes lanes);
 
@@ -82,7 +82,8 @@ struct GradientPlan {
   Index slices;
 };
 
-void pack_shared_weights(const Plan& plan, const WeightReader& weights, float* packed, const Workers& workers);
+void pack_shared_weights(const Plan& plan, const WeightReader& weights, float* packed,
+                         const Workers& workers);
 // `shared` is null if the weights are local.
 void run(const Plan& plan, const Arrays& arrays, const float* shared, const Workers& workers);
 void run(const GradientPlan& plan, const GradientArrays& arrays, const Workers& workers);

@@ -7,9 +7,9 @@
 //           point one GEMM; the weights stream past in the order in which they are packed
 //         tile    transforms the sums back, and stores the outputs
 
-#include "gemm/indirect.h"
 #include "conv/winograd/pack.h"
 #include "conv/winograd/prefetch.h"
+#include "gemm/indirect.h"
 
 namespace layerkit::conv::winograd {
 namespace {
@@ -164,8 +164,9 @@ class Forward {
     const Pairs pairs = plan_.channels.inputs % 2 == 0 ? Pairs::kOfSteps : Pairs::kNone;
     for (Index point = 0; point < scheme_.size(); ++point) {
       if (fetches_shared_) {
-        queue.put_first(weights + (point + 1) * weight_pitch_, terms_ * width,
-                        submatrices_.part(worker)[submatrices - 1].rows.end / register_rows(vectors));
+        queue.put_first(
+            weights + (point + 1) * weight_pitch_, terms_ * width,
+            submatrices_.part(worker)[submatrices - 1].rows.end / register_rows(vectors));
       }
       for (Index index = 0; index < submatrices; ++index) {
         const auto [rows, taps] = submatrices_.part(worker)[index];
@@ -181,7 +182,8 @@ class Forward {
                         weights + point * weight_pitch_ + (first - terms.first) * width,
                         &queue,
                         pairs};
-        multiply_into(gemm, vectors, {sums_.part(worker) + point * sum_pitch_ + rows.first * width, width},
+        multiply_into(gemm, vectors,
+                      {sums_.part(worker) + point * sum_pitch_ + rows.first * width, width},
                       terms.first > 0);
       }
     }
@@ -232,7 +234,8 @@ void pack_shared_weights(const Plan& plan, const WeightReader& weights, float* p
   });
 }
 
-std::vector<Range> run(const Plan& plan, const Arrays& arrays, const float* shared, const Workers& workers) {
+std::vector<Range> run(const Plan& plan, const Arrays& arrays, const float* shared,
+                       const Workers& workers) {
   return Forward(plan, arrays, shared, workers).run();
 }
 

@@ -6,10 +6,10 @@
 //       panel                   transforms the output's gradient
 //         point                 one GEMM, which adds to the sums
 //         term                  after the last tile block, transforms the sums back and stores them
-#include "gemm/indirect.h"
 #include "conv/slices.h"
 #include "conv/winograd/pack.h"
 #include "conv/winograd/prefetch.h"
+#include "gemm/indirect.h"
 
 namespace layerkit::conv::winograd {
 namespace {
@@ -77,7 +77,8 @@ class KernelGradient {
                         packed_gradient_.part(worker) + point * gradient_pitch_,
                         &queue,
                         pairs};
-        multiply_into(gemm, vectors, {sums + point * sum_pitch_, vectors * kLanes}, index > task.tile_blocks.first);
+        multiply_into(gemm, vectors, {sums + point * sum_pitch_, vectors * kLanes},
+                      index > task.tile_blocks.first);
       }
       if (index + 1 < task.tile_blocks.end) continue;
       // This panel is complete, and still in the cache.

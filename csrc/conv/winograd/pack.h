@@ -4,8 +4,8 @@
 // A panel's packed weights, and a kernel gradient's sums, are [point][term][output channel].
 #pragma once
 
-#include "gemm/prefetch_queue.h"
 #include "conv/winograd/plan.h"
+#include "gemm/prefetch_queue.h"
 #include "scratch.h"
 
 namespace layerkit::conv::winograd {

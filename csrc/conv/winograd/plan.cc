@@ -90,10 +90,11 @@ std::vector<Tiling> candidates(const Phase& phase, bool is_gradient) {
 }
 
 Tiling forward_tiling(const Phase& phase, const Scheme& scheme, AxisOrder order) {
- return {phase, scheme, order, kBlockRows};
+  return {phase, scheme, order, kBlockRows};
 }
 
-double cost(const Channels& channels, const Tiling& tiling, bool is_gradient, bool are_weights_kept) {
+double cost(const Channels& channels, const Tiling& tiling, bool is_gradient,
+            bool are_weights_kept) {
   // Fitted to measurements. The first three transform one vector at one point of a tile.
   constexpr double kInputPoint = 9, kOutputPoint = 6, kWeightPoint = 28;
   // Starting a row of the GEMM, and the slowing of one with a load for each multiply-add.

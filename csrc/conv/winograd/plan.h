@@ -14,7 +14,8 @@ std::vector<Tiling> candidates(const Phase& phase, bool is_gradient);
 Tiling forward_tiling(const Phase& phase, const Scheme& scheme, AxisOrder order);
 
 // In vector multiply-adds.
-double cost(const Channels& channels, const Tiling& tiling, bool is_gradient, bool are_weights_kept);
+double cost(const Channels& channels, const Tiling& tiling, bool is_gradient,
+            bool are_weights_kept);
 
 // A block's packed inputs, as [point][plane][tile][input phase][channel]. In floats.
 struct InputLayout {
@@ -37,7 +38,8 @@ struct Plan {
 
   // Packed weights are [panel][point][term of a K block]. The threads have no say in that.
   Index weight_pitch() const {
-    return spread(ceil_div(tiling.terms(channels.inputs), k_blocks * kLanes) * kLanes * widest_panel);
+    return spread(ceil_div(tiling.terms(channels.inputs), k_blocks * kLanes) * kLanes *
+                  widest_panel);
   }
   Index panel_size() const { return tiling.scheme->size() * weight_pitch(); }
   Index shared_weights_size() const { return panels.size() * panel_size(); }
@@ -76,7 +78,8 @@ struct GradientPlan {
   Index most_panels = 0, widest_panel = 0;
 };
 
-void pack_shared_weights(const Plan& plan, const WeightReader& weights, float* packed, const Workers& workers);
+void pack_shared_weights(const Plan& plan, const WeightReader& weights, float* packed,
+                         const Workers& workers);
 
 // The transforms mix all the values of a tile. So they would spread a NaN or an infinity to sums
 // that do not read it, and may overflow where no sum does. So both of these give up once a sum is

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "conv/io.h"
-#include "gemm/prefetch_queue.h"
 #include "conv/winograd/tiling.h"
+#include "gemm/prefetch_queue.h"
 
 namespace layerkit::conv::winograd {
 

@@ -72,7 +72,8 @@ const std::vector<Scheme>& schemes() {
   static const std::vector<Scheme> all{
       scheme<6, 3, 6, 3>(), scheme<5, 3, 5, 3>(), scheme<4, 3, 4, 3>(), scheme<5, 2, 5, 2>(),
       scheme<6, 4, 6, 4>(), scheme<6, 5, 6, 5>(), scheme<1, 1, 6, 3>(), scheme<1, 1, 4, 3>(),
-      scheme<1, 1, 8, 3>(), scheme<1, 1, 8, 4>(), scheme<1, 1, 8, 5>(), scheme<1, 1, 8, 7>(), scheme<1, 1, 8, 2>(),
+      scheme<1, 1, 8, 3>(), scheme<1, 1, 8, 4>(), scheme<1, 1, 8, 5>(), scheme<1, 1, 8, 7>(),
+      scheme<1, 1, 8, 2>(),
   };
   return all;
 }

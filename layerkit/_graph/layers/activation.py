@@ -40,7 +40,10 @@ _PIECEWISE = {
 _KINKED: dict[str, Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]] = {
     "elu": lambda z: (np.maximum(z, 0) + np.expm1(np.minimum(z, 0)), np.exp(np.minimum(z, 0))),
     "relu6": lambda z: (np.clip(z, 0, 6), (z > 0) & (z < 6)),
-    "hard_swish": lambda z: (z * np.clip(z + 3, 0, 6) / 6, (np.clip(z + 3, 0, 6) + z * (abs(z) < 3)) / 6),
+    "hard_swish": lambda z: (
+        z * np.clip(z + 3, 0, 6) / 6,
+        (np.clip(z + 3, 0, 6) + z * (abs(z) < 3)) / 6,
+    ),
 }
 # A looser match takes these, at which no way of writing a sigmoid overflows.
 _MODERATE = np.isin(abs(_POINTS), (0, 0.25, 1, 3, 8, 30, 200))
@@ -53,7 +56,9 @@ class Activation:
     ReLU is a leaky one with a slope of zero. The ways to write them differ in the derivative at 0.
     """
 
-    kind: Literal["identity", "leaky_relu", "gelu", "gelu_tanh", "silu", "elu", "relu6", "hard_swish"] = "identity"
+    kind: Literal[
+        "identity", "leaky_relu", "gelu", "gelu_tanh", "silu", "elu", "relu6", "hard_swish"
+    ] = "identity"
     slope: float = 0.0
     slope_at_zero: float = 0.0
 
@@ -129,7 +134,9 @@ def piecewise(node: Node, readers: matching.Readers) -> tuple[Activation, Value]
     if node.name not in ("select_n", "custom_jvp_call", "mul", "div"):
         return None
     shape = node.output.shape
-    behind = matching.history(node.output, lambda n: n.name in _PIECEWISE and n.output.shape == shape)
+    behind = matching.history(
+        node.output, lambda n: n.name in _PIECEWISE and n.output.shape == shape
+    )
     if not any(value.made_by("select_n", "custom_jvp_call") for value in behind):
         return None
     for x, y in _probed(node.output, _POINTS, _PIECEWISE):

@@ -56,7 +56,9 @@ def _is_large(node: Node, side: int) -> bool:
     outputs = math.prod(node.output.shape[axis] for axis in _output_axes(node, side))
     rows = math.prod(node.output.shape) // max(outputs, 1)
     suits = rows >= _FEWEST_ROWS and min(inputs, outputs) >= _FEWEST_CHANNELS
-    return suits and rows * inputs * outputs >= _FEWEST_PRODUCTS and backend().implementation != "xla"
+    return (
+        suits and rows * inputs * outputs >= _FEWEST_PRODUCTS and backend().implementation != "xla"
+    )
 
 
 def _is_given(value: Value) -> bool:

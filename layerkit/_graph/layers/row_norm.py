@@ -116,7 +116,9 @@ class _Probe:
             return _Rows(entries, tuple(map(placed.get, range(len(new)))))
         if node.name in _COPIES:
             return _Rows(entries, axes)
-        if not operations.is_reshape(node) or [n for n in old if n > 1] != [n for n in new if n > 1]:
+        if not operations.is_reshape(node) or [n for n in old if n > 1] != [
+            n for n in new if n > 1
+        ]:
             return None
         each = (axis for axis, n in zip(axes, old, strict=True) if n > 1)
         return _Rows(entries, tuple(next(each) if n > 1 else None for n in new))
@@ -165,7 +167,8 @@ class _Probe:
         epsilon = float(under_root.entries[0, 0])
         if not 0 < epsilon < np.inf:
             return None
-        choices = itertools.product((True, False), *[[None, *self.weights]] * 2)
+        weights = [None, *self.weights]
+        choices = itertools.product((True, False), weights, weights)
         for centres, scale, bias in choices if len(self.weights) <= 4 else ():
             x = self.data - centres * self.data.mean(1, keepdims=True)
             expected = x / np.sqrt(np.square(x).mean(1, keepdims=True) + epsilon)

@@ -30,7 +30,9 @@ def find(graph: Graph) -> Iterator[Node]:
         name, is_hidden = node.primitive.name, node.name == "unmatched"
         if name == "dot_general":
             is_batched = node.params["dimension_numbers"][1][0]
-            yield node.left("batched product" if is_batched else "dense", "XLA's product is as fast")
+            yield node.left(
+                "batched product" if is_batched else "dense", "XLA's product is as fast"
+            )
         elif name in _KINDS:
             reason = "it has an option or a type that accelerate does not know"
             yield node.left(_KINDS[name], reason if is_hidden else _NO_KERNEL)

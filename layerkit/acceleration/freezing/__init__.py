@@ -48,7 +48,9 @@ def freeze(model: Callable[..., Any]) -> Callable[..., Any]:
       (2, 16, 16, 16, 8)
     """
     if not callable(model):
-        remedy = "Pass partial(model.apply, params)." if hasattr(model, "apply") else "Pass a model."
+        remedy = (
+            "Pass partial(model.apply, params)." if hasattr(model, "apply") else "Pass a model."
+        )
         raise TypeError(f"freeze: model must be callable, got {type(model).__name__}. {remedy}")
     torch_modules.refuse_module("freeze", model)
     return model if isinstance(model, Frozen) else Frozen(model)
@@ -118,7 +120,11 @@ class Frozen:
             finishers.append(_finisher(result))
             return [leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, jax.Array)]
 
-        types = [jax.ShapeDtypeStruct(*_describe(x)[1:3], weak_type=_describe(x)[3]) for x in leaves if _is_array(x)]
+        types = [
+            jax.ShapeDtypeStruct(*_describe(x)[1:3], weak_type=_describe(x)[3])
+            for x in leaves
+            if _is_array(x)
+        ]
         run, constants = folding.compile_frozen(jax.make_jaxpr(call)(*types))
         return _Program(run, [folding.shared(c, self._constants) for c in constants], finishers[0])
 
@@ -160,7 +166,11 @@ def _describe(leaf: Any) -> tuple[Any, ...]:
             f"freeze: an argument is a {type(leaf).__name__}, which is neither an array nor "
             "hashable. Pass arrays, plain values, and tuples, lists or dicts of them."
         )
-    if type(leaf).__hash__ is object.__hash__ and vars(type(leaf)).get("__dict__") and not callable(leaf):
+    if (
+        type(leaf).__hash__ is object.__hash__
+        and vars(type(leaf)).get("__dict__")
+        and not callable(leaf)
+    ):
         # An object stays equal to itself when it changes, but its program may not.
         return type(leaf), leaf, repr(vars(leaf))
     return type(leaf), leaf
@@ -168,11 +178,12 @@ def _describe(leaf: Any) -> tuple[Any, ...]:
 
 def _finisher(result: Any) -> Callable[[Sequence[jax.Array]], Any]:
     (leaves, tree), order = jax.tree.flatten(result), order_of(result)
+    count = len(leaves)
     statics = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, jax.Array)}
 
     def finish(arrays: Sequence[jax.Array]) -> Any:
         each = iter(arrays)
-        filled = [statics[i] if i in statics else next(each) for i in range(tree.num_leaves)]
+        filled = [statics[i] if i in statics else next(each) for i in range(count)]
         return restore_order(jax.tree.unflatten(tree, filled), order)
 
     return finish

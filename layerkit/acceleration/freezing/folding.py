@@ -28,9 +28,13 @@ def compile_frozen(jaxpr: Any) -> tuple[Callable[..., list[jax.Array]], list[jax
     computed = [value for value in folded if value.producer]
     once = Graph(weights, list(graph.nodes), computed)
     once.prune()
-    results = jax.jit(lambda arrays: Evaluation().evaluate(once, arrays))([w.constant for w in weights])
+    results = jax.jit(lambda arrays: Evaluation().evaluate(once, arrays))(
+        [w.constant for w in weights]
+    )
     known = dict(zip(computed, results, strict=True))
-    constants = [known[value] if value.producer else jnp.asarray(value.constant) for value in folded]
+    constants = [
+        known[value] if value.producer else jnp.asarray(value.constant) for value in folded
+    ]
     each_call = Graph([*folded, *graph.inputs], nodes, graph.outputs)
 
     def frozen(constants: Sequence[jax.Array], arrays: Sequence[jax.Array]) -> list[jax.Array]:
@@ -92,5 +96,5 @@ def shared(array: jax.Array, known: MutableMapping[Hashable, jax.Array]) -> jax.
     """An equal array, if one is known."""
     if jax.default_backend() != "cpu" or jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended):
         return array
-    content = hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8)).digest()
+    content = hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).digest()
     return known.setdefault((jax.typeof(array), content), array)

@@ -37,6 +37,9 @@ class Snapshot:
         modules = [each for each in held if isinstance(each, nnx.Pytree)]
         memo |= {id(module): object.__new__(type(module)) for module in modules}
         with jax.core.eval_context():
+            # A variable passes `deepcopy` on to its array.
+            variables = (each for each in held if isinstance(each, nnx.Variable))
+            memo |= {id(each): jax.tree.map(copy.deepcopy, each) for each in variables}
             for each in filter(_is_jitted, held):
                 memo[id(each)] = copy.deepcopy(each.__wrapped__, memo)
             for module in modules:

@@ -8,7 +8,9 @@ from typing import Any
 import jax
 
 from layerkit._core.native import Library
+from layerkit._graph import operations
 from layerkit._graph.graph import Graph, Node
+from layerkit._graph.matching import preceding
 from layerkit._graph.views import View
 from layerkit.recurrent import definition, gradient, native, xla
 
@@ -33,7 +35,10 @@ def _key(node: Node, *, reverse: bool) -> Any:
     """All that the layer must share with another, which runs in the given direction."""
     *args, schedule = node.params["tree"].unflatten(node.inputs)
     tree = jax.tree.structure((*args, dataclasses.replace(schedule, reverse=reverse)))
-    return node.params["spec"], args[1], tree, tuple(value.aval for value in node.inputs)
+    # Each of them may have its own copy of the same transposes.
+    x, moves = preceding(args[1], operations.is_layout)
+    way = tuple((move.params.get("permutation"), move.output.shape) for move in moves)
+    return node.params["spec"], x, way, tree, tuple(value.aval for value in node.inputs)
 
 
 def is_recurrence(node: Node) -> bool:
@@ -44,7 +49,10 @@ def is_recurrence(node: Node) -> bool:
 
 def _run(first: Node, second: Node, *views: View) -> list[Array]:
     arrays, count = [view.array() for view in views], len(first.inputs)
-    each = first.params["tree"].unflatten(arrays[:count]), second.params["tree"].unflatten(arrays[count:])
+    each = (
+        first.params["tree"].unflatten(arrays[:count]),
+        second.params["tree"].unflatten(arrays[count:]),
+    )
     params, (x, _), *others = zip(*each, strict=True)
     return jax.tree.leaves(_both(first.params["spec"], params, x, *others))
 

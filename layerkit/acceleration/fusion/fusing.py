@@ -14,7 +14,15 @@ from layerkit._graph.layers import affine, dense
 from layerkit._graph.layers.activation import Activation
 from layerkit._graph.rows import backend
 from layerkit._graph.views import View
-from layerkit.acceleration.fusion import borders, chains, directions, gradient, kernel_layout
+from layerkit.acceleration.fusion import (
+    borders,
+    chains,
+    directions,
+    gradient,
+    kernel_layout,
+    means,
+    siblings,
+)
 from layerkit.acceleration.fusion.chains import Chain, Prologue
 from layerkit.acceleration.fusion.definition import (
     ActivateSpec,
@@ -32,7 +40,10 @@ Arrays = Mapping[Value, Array]
 
 
 def may_gain(graph: Graph, layers: Sequence[Node]) -> bool:
-    has_link = any(node.layer and node.layer.run and node.layer.kind in (affine.KIND, dense.KIND) for node in layers) or any(
+    has_link = any(
+        node.layer and node.layer.run and node.layer.kind in (affine.KIND, dense.KIND)
+        for node in layers
+    ) or any(
         node.name == "conv_general_dilated" or chains.is_op(node, conv, transpose, normalize, train)
         for node in graph.nodes
     )
@@ -56,7 +67,8 @@ def fuse(jaxpr: Any) -> Graph:
     kernel_layout.exchange_channels(graph)
     found = list(chains.ChainFinder(graph).chains())
     kernels = (kernel_layout.find(chain.convolution) for chain in found if chain.convolution)
-    return graph.with_layers([*filter(None, kernels), *map(_layer, found), *directions.find(graph)])
+    others = (layer for kind in (directions, means, siblings) for layer in kind.find(graph))
+    return graph.with_layers([*filter(None, kernels), *map(_layer, found), *others])
 
 
 def _layer(chain: Chain) -> Node:

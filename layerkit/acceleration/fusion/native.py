@@ -26,7 +26,9 @@ def fused_conv(library: Library, spec: FusedSpec, operands: Operands) -> Array:
         # The kernel adds no half type to an output in float32.
         residual = residual.astype(spec.output_type(x))
     of_samples = _present(x, _stacked(affine), residual)
-    packed, of_weights = convolutions.weights(library, spec.conv, x, kernel, transposed=spec.transposed)
+    packed, of_weights = convolutions.weights(
+        library, spec.conv, x, kernel, transposed=spec.transposed
+    )
     options = {
         **of_weights,
         **_prologue("input", spec.before, affine),

@@ -26,7 +26,11 @@ def find(graph: Graph) -> Iterator[Node]:
         elif (
             node.outputs
             and _is_volume(node.output)
-            and (match := activation.rectifier(node) or activation.gated(node, consumers) or activation.piecewise(node, readers))
+            and (
+                match := activation.rectifier(node)
+                or activation.gated(node, consumers)
+                or activation.piecewise(node, readers)
+            )
         ):
             function, x = match
             run = functools.partial(_activate, function)

@@ -91,7 +91,9 @@ def attention(
         logits = jnp.where(mask, logits, jnp.finfo(logits.dtype).min)
     weights = dropout(jax.nn.softmax(logits), dropout_rate, True, key=key)
     output = weights.astype(values.dtype) @ values
-    return jnp.where(mask.any(-1, keepdims=True), output, 0) if may_be_blind else output
+    if mask is None or not may_be_blind:
+        return output
+    return jnp.where(mask.any(-1, keepdims=True), output, 0)
 
 
 def _lengths(differences: Array, order: float) -> Array:

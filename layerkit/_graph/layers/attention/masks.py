@@ -89,13 +89,19 @@ def conditions(mask: Seen, negated: bool = False) -> Iterator[Condition]:
     elif name == "select_n" and not negated and numbers.literal(node.inputs[1]) == 0:
         for operand in (0, 2):
             yield from conditions(mask.behind(node, operand))
-    elif name in ("ne", "eq", "gt") and numbers.literal(node.inputs[1]) == 0 and is_flags(node.inputs[0]):
+    elif (
+        name in ("ne", "eq", "gt")
+        and numbers.literal(node.inputs[1]) == 0
+        and is_flags(node.inputs[0])
+    ):
         yield from conditions(mask.behind(node), negated != (name == "eq"))
     elif name in _ORDERS and node.inputs[0].dtype == np.int32:
         swaps, is_strict = _ORDERS[name]
         # a > b is the opposite of b ≥ a.
         order = (1, 0) if swaps != is_strict else (0, 1)
-        yield Condition(tuple(_unbroadcast(mask.behind(node, i)) for i in order), negated != is_strict)
+        yield Condition(
+            tuple(_unbroadcast(mask.behind(node, i)) for i in order), negated != is_strict
+        )
     elif name == ("ne" if negated else "eq") and node.inputs[0].dtype == np.int32:
         for order in ((0, 1), (1, 0)):
             yield Condition(tuple(_unbroadcast(mask.behind(node, i)) for i in order), False)

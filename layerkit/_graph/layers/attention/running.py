@@ -35,11 +35,13 @@ def run(found: Attention, *inputs: View) -> list[View]:
     softmax = next(i for i, step in enumerate(found.steps) if step.kind == "softmax")
 
     summed = product.params["dimension_numbers"][0][found.side]
-    key_axis = _origin(found.steps[softmax].node.output, found.steps[softmax].number, moves[softmax])
+    key_axis = _origin(
+        found.steps[softmax].node.output, found.steps[softmax].number, moves[softmax]
+    )
     if len(summed) != 1 or key_axis != _origin(product.inputs[found.side], summed[0], moves[-1]):
         raise MismatchError("its softmax is not along the keys")
     key_side = next((side for side in (0, 1) if key_axis in _free_axes(scores, side)), None)
-    if key_side is None:
+    if key_axis is None or key_side is None:
         raise MismatchError("its softmax is not along the keys")
     q, k = (_along_scores(scores, side, views) for side in (1 - key_side, key_side))
     v = _move(_along_weights(product, found.side, views), moves[-1], back=True)
@@ -98,7 +100,9 @@ def _origin(value: Value, axis: float, moves: Sequence[Node]) -> int | None:
     """Which axis of the first product's result this one is, whole."""
     line = View.of(np.zeros(value.shape[int(axis)], bool)).broadcast(value.shape, [int(axis)])
     seen = _move(line, moves, back=True)
-    return next((a for a, factors in enumerate(seen.layout) if factors == line.layout[int(axis)]), None)
+    return next(
+        (a for a, factors in enumerate(seen.layout) if factors == line.layout[int(axis)]), None
+    )
 
 
 def _free(node: Node, side: int) -> list[int]:
@@ -146,7 +150,7 @@ def _as_result(node: Node, side: int, y: View) -> View:
 
 
 class _Axes:
-    """The op's axes. A batch axis is cut wherever an operand's view cuts it, as for grouped heads."""
+    """The op's axes. A batch axis is cut wherever a view cuts it, as for grouped heads."""
 
     def __init__(self, query_axis: int, key_axis: int, views: Sequence[View]) -> None:
         self.shape = views[0].shape[:-1]

@@ -54,9 +54,9 @@ def read(product: Node, side: int, consumers: Consumers) -> Attention:
         raise MismatchError(f"its type is {product.inputs[side].dtype}")
     value, later = product.inputs[side], list[Step]()
     while not (softmax := _softmax(value)):
-        if not (found := _of_weights(value)) or len(later) > SEARCH_LIMIT:
+        if not (step := _of_weights(value)) or len(later) > SEARCH_LIMIT:
             raise MismatchError("its weights are more than a softmax with masks or dropout")
-        value, later = found[0], [*found[1], *later]
+        value, later = step[0], [*step[1], *later]
     if any(step.node.output not in consumers for step in (softmax[1], *later)):
         raise MismatchError("something else reads its weights")
     if not (earlier := _of_scores(softmax[0], SEARCH_LIMIT // 2)):
