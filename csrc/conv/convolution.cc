@@ -3,6 +3,7 @@
 #include <cstdio>
 
 #include "conv/direct/depthwise.h"
+#include "conv/expansion.h"
 #include "conv/plan.h"
 #include "conv/plan_text.h"
 
@@ -64,16 +65,24 @@ auto run_part(const Part& part, const Arrays& arrays, const float* kept, const W
   return run(part, arrays, shared.part(), workers);
 }
 
-// input, [affine], [residual], kernel, bias, [scale], [packed weights] -> output
+// input, [affine], [residual], [an expansion's kernel and bias], kernel, bias, [scale], [packed
+// weights] -> output
 void correlate(const Call& call, bool is_transposed) {
   Inputs inputs(call);
-  const VoxelReader input = inputs.next_volume("input");
+  VoxelReader input = inputs.next_volume("input");
   const Tensor* residual = inputs.next_if("has_residual");
+  std::vector<Index> input_shape = call.inputs[0].shape;
+  std::optional<Expansion> expansion;
+  if (const Tensor* widening = inputs.next_if("has_expansion")) {
+    expansion.emplace(input, *widening, inputs.next());
+    input = VoxelReader(*expansion, Activation(call.options, "expansion_activation"));
+    input_shape.back() = widening->shape.back();
+  }
   const Tensor &kernel = inputs.next(), &bias = inputs.next(), &output = call.results[0];
   const Arrays arrays{input, WeightReader(kernel),
                       VoxelWriter(output, bias, inputs.next_if("has_scale"), residual,
                                   Activation(call.options, "output_activation"))};
-  Shapes shapes{call.inputs[0].shape, kernel.shape, output.shape};
+  Shapes shapes{input_shape, kernel.shape, output.shape};
   if (is_transposed) std::swap(shapes.x, shapes.y);
   const Correlation correlation =
       (is_transposed ? transposed_convolution : convolution)(shapes, call.options);
@@ -184,9 +193,10 @@ void conv_plan(const Call& call) {
 
 const OptionNames kPlanOptions =
     geometry_options() + OptionNames{"groups", "exact", "force_plan", "print_plan"};
-const OptionNames kCorrelateOptions = kPlanOptions + Inputs::volume_options("input") +
-                                      Activation::options("output_activation") +
-                                      OptionNames{"has_residual", "has_scale", "kept_for_samples"};
+const OptionNames kCorrelateOptions =
+    kPlanOptions + Inputs::volume_options("input") + Activation::options("output_activation") +
+    Activation::options("expansion_activation") +
+    OptionNames{"has_residual", "has_expansion", "has_scale", "kept_for_samples"};
 const OptionNames kDescribedOptions =
     kPlanOptions + OptionNames{"of", "x_shape", "kernel_shape", "y_shape", "kept_for_samples"};
 

@@ -1,5 +1,7 @@
 #include "conv/io.h"
 
+#include "conv/expansion.h"
+
 namespace layerkit::conv {
 namespace {
 
@@ -27,7 +29,7 @@ std::vector<float> padded(const Tensor* vector, Index size, float otherwise) {
 void VoxelReader::read(const VoxelGrid& grid, Range channels, const Packed& to) const {
   const Index lanes = channels.size(), width = round_up(lanes, kLanes);
   const bool is_dense = grid.column_pitch == lanes && to.column_pitch == lanes;
-  if (is_dense && !affine_ && activation_.is_identity()) {
+  if (is_dense && !expansion_ && !affine_ && activation_.is_identity()) {
     const Elements elements = elements_;
     for (Index row = 0; row < grid.rows; ++row) {
       for_each_vector(lanes * grid.columns, [&](Index lane, Index count) LAYERKIT_INLINE_LAMBDA {
@@ -37,7 +39,7 @@ void VoxelReader::read(const VoxelGrid& grid, Range channels, const Packed& to) 
     }
     return;
   }
-  read_voxels(grid, channels, to);
+  expansion_ ? expand(grid, channels, to) : read_voxels(grid, channels, to);
   for (Index row = 0; activation_.values_need_curve() && row < grid.rows; ++row) {
     float* const line = to.data + row * to.row_pitch;
     if (to.column_pitch <= width) {
@@ -56,6 +58,24 @@ void VoxelReader::read(const VoxelGrid& grid, Range channels, const Packed& to) 
       }
     }
   }
+}
+
+const void* VoxelReader::expansion_address(Index offset) const {
+  return expansion_->address(offset);
+}
+
+void VoxelReader::expand(const VoxelGrid& grid, Range channels, const Packed& to) const {
+  expansion_->read(grid, channels, to);
+  if (activation_.is_identity() || activation_.values_need_curve()) return;
+  activation_.visit_values([&](const auto activation) {
+    for (Index row = 0; row < grid.rows; ++row) {
+      for (Index column = 0; column < grid.columns; ++column) {
+        float* const voxel = to.data + row * to.row_pitch + column * to.column_pitch;
+        for (Index at = 0; at < channels.size(); at += kLanes)
+          store(voxel + at, activation(load(voxel + at)));
+      }
+    }
+  });
 }
 
 // All but a curve. A narrow voxel's coefficients stay in registers. Its last vector comes first,

@@ -25,6 +25,8 @@ struct Packed {
   Index row_pitch, column_pitch;
 };
 
+class Expansion;
+
 // A volume that is read: the input, or in a kernel gradient also the output's gradient. Padding
 // never passes through it, and so stays zero.
 class VoxelReader {
@@ -39,6 +41,10 @@ class VoxelReader {
         affine_(affine),
         activation_(activation) {}
 
+  // Gives activation(the expansion's output).
+  VoxelReader(const Expansion& expansion, Activation activation)
+      : activation_(activation), expansion_(&expansion) {}
+
   // The array, if its floats can be used where they lie.
   const float* in_place() const {
     return affine_ || !activation_.is_identity() ? nullptr : elements_.floats();
@@ -47,15 +53,20 @@ class VoxelReader {
   // Lanes that hold no channel get zero. They may run into the next voxel, which they do not spoil.
   void read(const VoxelGrid& grid, Range channels, const Packed& to) const;
 
-  const void* address(Index offset) const { return elements_.address(offset); }
+  const void* address(Index offset) const {
+    return expansion_ ? expansion_address(offset) : elements_.address(offset);
+  }
 
  private:
+  const void* expansion_address(Index offset) const;
+  void expand(const VoxelGrid& grid, Range channels, const Packed& to) const;
   void read_voxels(const VoxelGrid& grid, Range channels, const Packed& to) const;
 
   Elements elements_;
-  Index channels_, sample_size_;
-  const float* affine_;
+  Index channels_ = 0, sample_size_ = 0;
+  const float* affine_ = nullptr;
   Activation activation_;
+  const Expansion* expansion_ = nullptr;
 };
 
 // The output volume. It takes complete sums, and stores activation(sum * scale + bias + residual).

@@ -300,6 +300,25 @@ def test_two_directions_run_in_one_call(cell, instruction_set):
     assert_same(function, weights, x)
 
 
+@pytest.mark.parametrize("name", ["gelu", "leaky", "relu6"])
+def test_the_wide_volume_of_a_block_is_not_stored(name, instruction_set):
+    activation, word = ACTIVATIONS[name]
+
+    def function(x, up, down, s):
+        wide = conv(norm(x, s[..., :19]), up)
+        wide = activation(wide + s if name == "gelu" else frozen(wide, s))
+        return x + conv(wide, down)
+
+    x, up, down, s = normal((2, 77, 90, 19), (1, 1, 19, 80), (1, 1, 80, 19), (1, 1, 1, 80))
+    middle = word if name == "gelu" else f"norm + {word}"
+    assert fused(function, x, up, down, s) == [f"norm + convolution + {middle} + convolution + sum"]
+    assert "x90x80x" not in lowered(accelerate(function), x, up, down, s)
+    assert_close(jax.jit(accelerate(function))(x, up, down, s), jax.jit(function)(x, up, down, s))
+    # Among a million entries, rounding puts a few on the other side of a kink.
+    if name == "gelu":
+        assert_same(function, x, up, down, s)
+
+
 def test_equinox_is_fused_across_its_layout():
     layer, group = eqx.nn.Conv2d(4, 4, 3, key=jax.random.key(0)), eqx.nn.GroupNorm(2, 4)
     function = jax.vmap(lambda x: layer(jax.nn.relu(group(layer(x.T)))))

@@ -170,7 +170,7 @@ class ChainFinder:
                     pending.append(reader.output)
                     continue
                 layer = self._convolution_of(value, reader)
-                if not layer or (is_curve and not _reads_once(layer)):
+                if not layer or (is_curve and not reads_once(layer)):
                     return False
                 samples, channels = layer.inputs[0].shape[0], value.shape[-1]
                 if norm and matrix_shape(norm) not in ((1, channels), (samples, channels)):
@@ -186,7 +186,14 @@ class ChainFinder:
         return layer if value in self._parts(layer) else None
 
 
-def _reads_once(convolution: Node) -> bool:
+def is_pointwise(convolution: Node) -> bool:
+    """Whether it is a matrix product of each voxel's channels."""
+    spec = convolution.params["spec"]
+    is_plain = all(a.window == a.stride == 1 and a.size == a.output_size for a in spec.geometry)
+    return is_plain and spec.groups == 1
+
+
+def reads_once(convolution: Node) -> bool:
     """A wider window reads an input several times, and so does each further block of outputs."""
     window = convolution.params["spec"].geometry.window
     return window == (1, 1, 1) and convolution.output.shape[-1] <= _BLOCK_OUTPUTS

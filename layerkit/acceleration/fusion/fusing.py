@@ -1,6 +1,8 @@
 """The pass that makes one layer of each chain, and the code that runs those."""
 
+import dataclasses
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,6 +20,7 @@ from layerkit.acceleration.fusion import (
     borders,
     chains,
     directions,
+    expansions,
     gradient,
     kernel_layout,
     means,
@@ -67,23 +70,34 @@ def fuse(jaxpr: Any) -> Graph:
     kernel_layout.exchange_channels(graph)
     found = list(chains.ChainFinder(graph).chains())
     kernels = (kernel_layout.find(chain.convolution) for chain in found if chain.convolution)
+    pairs = itertools.starmap(_layer, expansions.pairs(graph, found))
     others = (layer for kind in (directions, means, siblings) for layer in kind.find(graph))
-    return graph.with_layers([*filter(None, kernels), *map(_layer, found), *others])
+    return graph.with_layers([*filter(None, kernels), *map(_layer, found), *pairs, *others])
 
 
-def _layer(chain: Chain) -> Node:
+def _inputs(chain: Chain) -> list[Value]:
     weighted = filter(None, (chain.convolution, chain.norm, *(part.norm for part in chain.parts)))
     inputs = [part.source for part in chain.parts] + [v for n in weighted for v in n.inputs[1:]]
-    inputs += filter(None, [chain.residual, *(part.gate for part in chain.parts)])
+    return [*inputs, *filter(None, [chain.residual, *(part.gate for part in chain.parts)])]
+
+
+def _layer(*links: Chain) -> Node:
+    """Of one chain, or of an expansion and the chain that reads it."""
+    first, last = links[0], links[-1]
+    inputs = [*_inputs(first), *(_inputs(last)[1:] if links[1:] else ())]
 
     def run(*views: View) -> list[Array]:
         values = {value: view.array() for value, view in zip(inputs, views, strict=True)}
-        y = (_convolve if chain.convolution else _activate)(chain, values)
-        return [y.reshape(chain.last.output.shape)]
+        if links[1:]:
+            specs, operands = zip(*(_last_part(link, values) for link in links), strict=True)
+            y = expansions.both(specs, *operands)
+        else:
+            y = (_convolve if last.convolution else _activate)(last, values)
+        return [y.reshape(last.last.output.shape)]
 
-    words = _describe(chain)
-    return (chain.convolution or chain.last).as_layer(
-        f"fused: {' + '.join(words)}", run, inputs, chain.last.outputs, is_listed=len(words) > 1
+    words = [word for link in links for word in _describe(link)]
+    return (first.convolution or first.last).as_layer(
+        f"fused: {' + '.join(words)}", run, inputs, last.last.outputs, is_listed=len(words) > 1
     )
 
 
@@ -130,32 +144,46 @@ def _activate(chain: Chain, values: Arrays) -> Array:
 
 
 def _convolve(chain: Chain, values: Arrays) -> Array:
-    assert chain.convolution is not None
-    node, transposed = chain.convolution, chain.convolution.name is transpose
-    kernel, bias = values[node.inputs[1]], values[node.inputs[2]] if node.inputs[2:] else None
+    node = chain.convolution
+    assert node
     if len(_describe(chain)) == 1:
-        layer = convolutions.transpose if transposed else convolutions.conv
-        return layer(node.params["spec"], values[node.inputs[0]], kernel, bias)
+        layer = convolutions.transpose if node.name is transpose else convolutions.conv
+        x, kernel, *bias = (values[value] for value in node.inputs)
+        return layer(node.params["spec"], x, kernel, *bias or [None])
+    spec, operands = _last_part(chain, values)
+    if len(chain.parts) == 2:
+        x, affine = _prologue(chain.parts[0], node, values)
+        first, kernel = jnp.split(operands.kernel, x.shape[-1:], 3)
+        before = _activation(chain.parts[0].activation)
+        partial = dataclasses.replace(spec, before=before, after=Activation(), is_partial=True)
+        y = gradient.fused_conv(
+            partial, operands._replace(x=x, affine=affine, kernel=first, bias=None)
+        )
+        operands = operands._replace(kernel=kernel, residual=y)
+    return gradient.fused_conv(spec, operands)
+
+
+def _last_part(chain: Chain, values: Arrays) -> tuple[FusedSpec, Operands]:
+    """The chain as if its input were its last part alone."""
+    node = chain.convolution
+    assert node
+    kernel, bias = values[node.inputs[1]], values[node.inputs[2]] if node.inputs[2:] else None
     scale = None
     if chain.norm:
         centre, scale, shift = (each[0] for each in _affine(chain.norm, values, 1))
         bias = shift + scale * (-centre if bias is None else bias - centre)
-    y = values[chain.residual].reshape(node.output.shape) if chain.residual else None
+    residual = values[chain.residual].reshape(node.output.shape) if chain.residual else None
+    before, after = map(_activation, (chain.parts[-1].activation, chain.activation))
+    spec = FusedSpec(node.params["spec"], node.name is transpose, before, after)
+    return spec, Operands(*_prologue(chain.parts[-1], node, values), kernel, scale, bias, residual)
 
-    def add_part(part: Prologue, kernel: Array, is_last: bool) -> Array:
-        x = values[part.source].reshape(*node.inputs[0].shape[:-1], -1)
-        after = _activation(chain.activation if is_last else None)
-        before = _activation(part.activation)
-        spec = FusedSpec(node.params["spec"], transposed, before, after, is_partial=not is_last)
-        affine = _affine(part.norm, values, len(x)) if part.norm else None
-        if part.gate:
-            gain = values[part.gate].reshape(len(x), -1).astype(jnp.float32)
-            affine = Affine(jnp.zeros_like(gain), gain, jnp.zeros_like(gain))
-        operands = Operands(x, affine, kernel, scale, bias if is_last else None, y)
-        return gradient.fused_conv(spec, operands)
 
-    if len(chain.parts) == 2:
-        channels = values[chain.parts[0].source].size * kernel.shape[3] // node.inputs[0].aval.size
-        first, kernel = jnp.split(kernel, [channels], 3)
-        y = add_part(chain.parts[0], first, False)
-    return add_part(chain.parts[-1], kernel, True)
+def _prologue(part: Prologue, convolution: Node, values: Arrays) -> tuple[Any, Affine | None]:
+    """A part's volume, or None if an expansion gives it, and its affine map."""
+    if part.source not in values:
+        return None, None
+    x = values[part.source].reshape(*convolution.inputs[0].shape[:-1], -1)
+    if part.gate:
+        gain = values[part.gate].reshape(len(x), -1).astype(jnp.float32)
+        return x, Affine(jnp.zeros_like(gain), gain, jnp.zeros_like(gain))
+    return x, _affine(part.norm, values, len(x)) if part.norm else None

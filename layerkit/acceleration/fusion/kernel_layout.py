@@ -30,10 +30,9 @@ def exchange_channels(graph: Graph) -> None:
     This rewrites the graph in place. Its convolutions can then run only as chains.
     """
     for node in [node for node in graph.nodes if chains.is_op(node, conv)]:
-        spec, (*_, inputs, outputs) = node.params["spec"], node.inputs[1].shape
+        *_, inputs, outputs = node.inputs[1].shape
         turn = chains.origin(node.inputs[1]).made_by("transpose")
-        is_plain = all(a.window == a.stride == 1 and a.size == a.output_size for a in spec.geometry)
-        if turn and is_plain and spec.groups == 1 and _as_reversal(turn) == (outputs, 1, inputs):
+        if turn and chains.is_pointwise(node) and _as_reversal(turn) == (outputs, 1, inputs):
             reshape = reshaped(turn, turn.inputs[0], (1, 1, 1, outputs, inputs))
             graph.insert_before(node, [reshape])
             node.name, node.inputs[1] = transpose, reshape.output

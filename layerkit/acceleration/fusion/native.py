@@ -1,6 +1,7 @@
 """The fused ops as calls of the C++ kernels in `csrc/conv` and `csrc/norm`."""
 
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,17 @@ from layerkit.conv3d.convolution import native as convolutions
 Array = jax.Array
 
 
-def fused_conv(library: Library, spec: FusedSpec, operands: Operands) -> Array:
+class Expansion(NamedTuple):
+    """A pointwise convolution between a kernel's prologue and its own convolution."""
+
+    kernel: Array
+    bias: Array | None
+    activation: Activation
+
+
+def fused_conv(
+    library: Library, spec: FusedSpec, operands: Operands, expansion: Expansion | None = None
+) -> Array:
     x, affine, kernel, scale, bias, residual = operands
     shape = convolutions.output_shape(spec.conv, x, kernel, transposed=spec.transposed)
     if spec.is_partial and residual is not None:
@@ -36,10 +47,15 @@ def fused_conv(library: Library, spec: FusedSpec, operands: Operands) -> Array:
         "has_residual": residual is not None,
         "has_scale": scale is not None,
     }
+    widening = []
+    if expansion:
+        widening = [expansion.kernel, convolutions.or_zeros(expansion.bias, expansion.kernel.shape)]
+        options |= {"has_expansion": True, **_named("expansion_activation", expansion.activation)}
     return library.call(
         "conv_transpose" if spec.transposed else "conv",
         [jax.ShapeDtypeStruct(shape, spec.output_type(x))],
         *of_samples,
+        *widening,
         *_present(kernel, convolutions.or_zeros(bias, shape), scale, *packed),
         options=options,
         sample_inputs=len(of_samples),

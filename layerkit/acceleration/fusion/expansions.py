@@ -1,0 +1,92 @@
+"""Two pointwise convolutions in one kernel, which never stores the wide volume between them."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from layerkit._core import dispatch
+from layerkit._core.autodiff import differentiable
+from layerkit._graph.graph import Graph
+from layerkit._graph.matching import following
+from layerkit.acceleration.fusion import chains, definition, gradient, native
+from layerkit.acceleration.fusion.chains import Chain
+from layerkit.acceleration.fusion.definition import FusedSpec, Operands
+
+Array = jax.Array
+Specs = tuple[FusedSpec, FusedSpec]
+
+# A smaller volume stays in the last cache. The others are limits of `csrc/conv/expansion.h`.
+_FEWEST_ENTRIES, _MOST_INPUTS, _LINE_FLOATS = 1 << 20, 128, 16
+
+
+def pairs(graph: Graph, found: Sequence[Chain]) -> Iterator[tuple[Chain, Chain]]:
+    """Each chain that widens a large volume, with the one that alone reads it."""
+    consumers = graph.sole_consumers()
+    pointwise = {chain.convolution: chain for chain in found if _is_pointwise(chain)}
+    for first in pointwise.values():
+        assert first.convolution
+        inputs, wide = first.convolution.inputs[0].shape[-1], first.convolution.output.shape
+        suits = inputs <= min(_MOST_INPUTS, wide[-1] // 2) and wide[-1] % _LINE_FLOATS == 0
+        if first.residual or not suits or math.prod(wide) < _FEWEST_ENTRIES:
+            continue
+        steps, reader = following(
+            first.last.output,
+            consumers,
+            lambda node: chains.keeps_entries(node) or chains.is_op(node, definition.activate),
+        )
+        if (second := pointwise.get(reader)) is None or reader is None:
+            continue
+        (part,), activations = second.parts, [n for n in steps if not chains.keeps_entries(n)]
+        is_next = chains.origin(part.source) is first.last.output and not (part.norm or part.gate)
+        has_one_activation = len(activations) + bool(first.activation) <= 1
+        is_narrow = reader.inputs[0].shape == wide and chains.reads_once(reader)
+        if is_next and has_one_activation and is_narrow and reader.output.shape[-1] < wide[-1]:
+            yield first, second
+
+
+def _is_pointwise(chain: Chain) -> bool:
+    if chain.convolution is None or len(chain.parts) > 1:
+        return False
+    values = *chain.convolution.inputs, chain.last.output, chain.parts[0].source
+    return chains.is_pointwise(chain.convolution) and all(v.dtype == np.float32 for v in values)
+
+
+def _chained(layer: Any, specs: Specs, first: Operands, second: Operands) -> Array:
+    return layer(specs[1], second._replace(x=layer(specs[0], first)))
+
+
+def expand_and_project(specs: Specs, first: Operands, second: Operands) -> Array:
+    """The second's `x` is None, and stands for the first's output."""
+    return _chained(definition.fused_conv, specs, first, second)
+
+
+def _native(library: Any, specs: Specs, first: Operands, second: Operands) -> Array:
+    kernel = first.kernel[0, 0, 0].T if specs[0].transposed else first.kernel[0, 0, 0]
+    kernel = kernel if first.scale is None else kernel * first.scale[None]
+    spec = dataclasses.replace(specs[1], before=specs[0].before)
+    expansion = native.Expansion(kernel, first.bias, specs[0].after or specs[1].before)
+    return native.fused_conv(
+        library, spec, second._replace(x=first.x, affine=first.affine), expansion
+    )
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _both(specs: Specs, first: Operands, second: Operands) -> Array:
+    """The gradients need the wide volume. So where they are taken, the two run apart."""
+    forms, backend = (expand_and_project, _native), specs[0].conv.backend
+    return dispatch.run(backend, *forms, specs, first, second, samples=len(first.x))
+
+
+both = differentiable(_both, expand_and_project)
+
+_both.defvjp(
+    lambda specs, *inputs: jax.vjp(
+        functools.partial(_chained, gradient.fused_conv, specs), *inputs
+    ),
+    lambda _, pullback, dy: pullback(dy),
+)
