@@ -66,7 +66,7 @@ build/calls: $(VENV)/.has-test
 	rm -rf $@ $@.new
 	$(PYTEST) --optimized=none -p tests.replay.record \
 		--record-to=$@.new -k "$$($(SETS) | cut -d' ' -f1)" tests/conv3d tests/norm tests/recurrent \
-		tests/acceleration/test_fusion.py
+		tests/acceleration/test_fusion.py tests/graph/test_attention.py tests/graph/test_row_norm.py
 	mv $@.new $@
 
 $(BIN)/python:

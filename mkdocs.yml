@@ -13,6 +13,7 @@ nav:
       - index.md
       - install.md
       - accelerate.md
+      - freeze.md
       - from-pytorch.md
       - from-flax.md
       - from-theano.md

@@ -9,8 +9,8 @@ from tests.support import ROOT
 MODULES = """AvgPool3D BatchNorm Conv3D ConvTranspose3D GRU GroupNorm InstanceNorm LRP LSTM
     MaxPool3D NTM RNN"""
 PUBLIC = {
-    "layerkit": f"{MODULES} accelerate",
-    "layerkit.acceleration": "accelerate report",
+    "layerkit": f"{MODULES} accelerate freeze",
+    "layerkit.acceleration": "accelerate freeze report",
     "layerkit.linen": MODULES,
     "layerkit.conv3d": """adaptive_avg_pool3d avg_pool3d conv3d conv3d_kernel_grad
         conv_transpose3d max_pool3d max_unpool3d resize3d sliding_window""",

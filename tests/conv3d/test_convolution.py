@@ -62,6 +62,27 @@ def test_random_geometries_that_repay_winograd(conv, instruction_set):
     check_against_torch(conv, implementation="native")
 
 
+NO_PADS = ((0, 0),) * 3
+OWN_LOOPS = {
+    "depthwise": Conv(2, (3, 5, 19), 1, 1, groups=19),
+    "depthwise, wide": Conv(
+        1, (1, 7, 7), 1, 1, (1, 7, 7), pads=((0, 0), (3, 3), (3, 3)), groups=530
+    ),
+    "depthwise, strided": Conv(2, (4, 9, 21), 1, 1, (2, 5, 5), (1, 2, 2), groups=32),
+    "two outputs for each input": Conv(2, (1, 9, 33), 1, 2, (1, 9, 1), pads=NO_PADS, groups=9),
+    "narrow groups": Conv(2, (3, 5, 6), 4, 4, groups=11),
+    "narrow groups of one output": Conv(2, (3, 5, 6), 7, 1, groups=23),
+    "a single window": Conv(3, (4, 5, 9), 6, 20, (3, 5, 4), (1, 1, 7), dilation=(2, 1, 3)),
+    "pointwise, read in place": Conv(2, (1, 1, 333), 900, 150, (1, 1, 1), pads=NO_PADS),
+    "pointwise, strided": Conv(2, (5, 6, 7), 24, 300, (1, 1, 1), (2, 2, 3), NO_PADS),
+}
+
+
+@pytest.mark.parametrize("name", OWN_LOOPS)
+def test_forms_with_a_loop_of_their_own_match_torch(name, instruction_set):
+    check_against_torch(OWN_LOOPS[name], implementation="native")
+
+
 def test_highest_precision_keeps_exact_zeros(instruction_set):
     x, kernel = normal((1, 8, 16, 16, 32), (3, 3, 3, 32, 32))
     x[:, :, :, :7] = 0

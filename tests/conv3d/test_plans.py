@@ -125,6 +125,7 @@ FORCED = {
     "winograd tile=1x5 taps=1x4": Conv(2, (3, 4, 23), 19, 35, (1, 1, 4)),
     "winograd tile=1x4 taps=1x5": Conv(2, (3, 4, 23), 19, 35, (2, 1, 5)),
     "winograd tile=1x2 taps=1x7": Conv(2, (3, 4, 23), 19, 35, (1, 2, 7)),
+    "winograd tile=1x7 taps=1x2": Conv(2, (3, 4, 23), 19, 35, (1, 1, 2)),
     "winograd tile=1x2 taps=1x3": Conv(2, (7, 9, 10), 19, 35, (3, 1, 1)),
 }
 WINOGRAD = [words for words in FORCED if words.startswith("winograd")]

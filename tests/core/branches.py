@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from layerkit import accelerate
 from layerkit.conv3d import conv3d, conv_transpose3d, max_pool3d
 from layerkit.norm import batch_norm_train
 
@@ -22,12 +23,21 @@ def branch(x, kernel, bias):
     return y, pullback(y), up_pullback(up), pool_pullback(pooled), batch_norm_train(up)[1:], again
 
 
+def transformer(x, kernel):
+    """Attention with a bias and grouped heads, dense layers, and a depthwise convolution."""
+    x = conv3d(x, kernel[..., :1, :], feature_group_count=24).reshape(7, 544, 24)
+    heads = (jax.nn.standardize(x) @ kernel[0, 0].reshape(72, 24).T).reshape(7, 544, 6, 12)
+    bias = x[:1, None, None, :, 0]
+    return jax.nn.dot_product_attention(heads, heads[:, :, :2], heads[:, :, 2:4], bias)
+
+
 @jax.jit
 def branches(x, kernels, biases):
     # XLA resumes on its own pool after a stock convolution. This one is exact on any thread count.
     identity = jnp.eye(x.shape[-1])[None, None, None]
     x = conv3d(x, identity, implementation="xla")
-    return [branch(x, kernel, bias) for kernel, bias in zip(kernels, biases, strict=True)]
+    y, pullback = jax.vjp(accelerate(transformer), x, kernels[0] / 8)
+    return y, pullback(y), list(map(branch, [x] * len(kernels), kernels, biases))
 
 
 if __name__ == "__main__":

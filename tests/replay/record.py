@@ -57,7 +57,8 @@ def pytest_configure(config):
             return results
 
         results = list(call(library, kernel, types, *inputs, options=options, **rest))
-        if kernel == "conv_plan":  # Plans differ between instruction sets.
+        # Plans differ between instruction sets, and so do packed weights.
+        if kernel == "conv_plan" or "kept_for_samples" in (options or {}):
             return results
         return jax.pure_callback(save, list(types), inputs, results, vmap_method="sequential")
 

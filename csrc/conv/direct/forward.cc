@@ -62,7 +62,7 @@ class Forward {
     const ChannelBlock& first = layout_.blocks[task.blocks.first];
     // While this box is multiplied, fetch the next one's inputs.
     PrefetchQueue queue(queues_.part(worker));
-    if (shared_ && !streams_inputs_ && index + 1 < task.boxes.end) {
+    if (shared_ && !streams_inputs_ && index + 1 < plan_.boxes.count()) {
       const InputLayout& input = plan_.phases[0].input;
       enqueue_inputs(input, arrays_.input, plan_.boxes.box(index + 1, input.phase), first.inputs,
                      queue);

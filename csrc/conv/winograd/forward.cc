@@ -150,7 +150,7 @@ class Forward {
       prefetcher_.enqueue_outputs(arrays_.output, tiling_.block(block), plan_.panels[panel].outputs,
                                   queue, worker);
     }
-    if (!plan_.shares_inputs && block + 1 < task.tile_blocks.end) {
+    if (!plan_.shares_inputs && block + 1 < tiling_.blocks()) {
       prefetcher_.enqueue_inputs(arrays_.input, tiling_.block(block + 1),
                                  plan_.panels[panel].inputs, panel - task.panels.first,
                                  task.panels.size(), queue, worker);
