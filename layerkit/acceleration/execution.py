@@ -151,11 +151,11 @@ def _of_rule(node: Node, order: int) -> Hashable:
 def _of_constant(constant: Any) -> Hashable:
     if isinstance(constant, int | float | complex | np.generic | np.ndarray):
         return np.asarray(constant).tobytes()
-    return _Identical(constant)
+    return Identical(constant)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Identical:
+class Identical:
     """Equal for the same object, which it keeps alive so that no other can take its id."""
 
     target: Any
@@ -164,4 +164,4 @@ class _Identical:
         return id(self.target)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identical) and other.target is self.target
+        return isinstance(other, Identical) and other.target is self.target

@@ -45,6 +45,11 @@ def accelerated_method(method: Any) -> Callable[..., Any]:
     return functools.wraps(method)(lambda *a, **k: _call(layer, method, a, k))
 
 
+def layers_in(layer: Any) -> list[Any]:
+    """Itself, and all those inside it."""
+    return list(layer._flatten_layers())
+
+
 @functools.cache
 def _twin_class(original: Any) -> type:
     if twins.is_twin_class(original):

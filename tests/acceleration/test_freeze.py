@@ -5,9 +5,12 @@ import functools
 import gc
 import os
 import pickle
+import subprocess
+import sys
 import threading
 
 import equinox as eqx
+import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -86,6 +89,12 @@ class Trainer:
         return conv3d(x, self.weights["kernel"])
 
 
+def with_a_rule(weights):
+    function = jax.custom_vjp(lambda x: conv3d(x, weights["kernel"]))
+    function.defvjp(lambda x: (function(x), None), lambda _, dy: (dy,))
+    return function
+
+
 HOLDERS = {
     "a closure": lambda w: lambda x: conv3d(x, w["kernel"]),
     "a default": lambda w: lambda x, w=w: conv3d(x, w["kernel"]),
@@ -93,6 +102,7 @@ HOLDERS = {
     "a global": lambda _: lambda x: of_a_global(x),
     "a method": lambda w: Trainer(w).predict,
     "a jit": lambda w: jax.jit(lambda x: conv3d(x, w["kernel"])),
+    "a custom derivative": with_a_rule,
     "a function in a module": lambda w: nnx.Sequential(lambda x: conv3d(x, w["kernel"])),
     "an accelerated function": lambda w: accelerate(lambda x: conv3d(x, w["kernel"])),
 }
@@ -104,6 +114,65 @@ def test_it_keeps_the_weights_that_a_function_refers_to(name, monkeypatch):
     frozen = freeze(HOLDERS[name](WEIGHTS))
     WEIGHTS["kernel"] *= 0
     assert_close(frozen(X), conv3d(X, KERNEL))
+
+
+def test_it_keeps_a_weight_that_is_a_number():
+    weights = {"a": 2.0, "b": np.float32(3)}
+    frozen = freeze(lambda x: x * weights["a"] + weights["b"])
+    weights.update(a=0.0, b=np.float32(0))
+    assert frozen(np.ones(1)) == 5
+
+
+class Scaled:
+    factor = np.ones(1)
+
+    def __call__(self, x):
+        return self.convolve(x) * self.factor[0]
+
+    def convolve(self, x):
+        return of_a_global(x)
+
+
+@pytest.mark.parametrize("changed", ["attribute", "global"])
+def test_a_weight_in_a_class_is_kept_for_old_shapes_and_refused_for_new_ones(changed, monkeypatch):
+    frozen = freeze(Scaled())
+    expected = frozen(X)
+    if changed == "attribute":
+        monkeypatch.setattr(Scaled, "factor", np.zeros(1))
+    else:
+        monkeypatch.setitem(WEIGHTS, "kernel", 0 * KERNEL)
+    assert_close(frozen(X), expected)
+    with pytest.raises(ValueError, match="Freeze the model again"):
+        frozen(X[:1])
+
+
+def test_a_static_argument_that_changes_gets_a_new_program():
+    class Settings:
+        table = None
+
+    settings, frozen = Settings(), freeze(lambda x, settings, s: x * settings.table[1000] / s)
+    settings.table = np.ones(2000)
+    for entry, divisor in [(1, 2.0), (5, 2.0), (1, 0.0), (1, -0.0)]:
+        settings.table[1000] = entry
+        assert frozen(np.ones(()), settings, divisor) == jnp.float32(entry) / divisor
+
+
+def test_a_weight_that_is_returned_is_the_callers_own():
+    weight = np.ones(2, np.float32)
+    frozen = freeze(lambda x: (x * weight, weight))
+    frozen(weight)[1][:] = 5
+    assert_close(frozen(weight), (weight, weight))
+
+
+def test_it_needs_no_torch():
+    code = "import layerkit, numpy; assert layerkit.freeze(lambda x: 2 * x)(numpy.ones(())) == 2"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_haiku():
+    network = hk.without_apply_rng(hk.transform(lambda x: hk.Conv3D(5, 3)(x)))
+    apply = functools.partial(network.apply, network.init(jax.random.key(0), X))
+    assert_close(freeze(apply)(X), apply(X))
 
 
 def test_linen_and_equinox():
@@ -125,6 +194,11 @@ def test_keras():
     with pytest.raises(ValueError, match="changes its own state"):
         frozen(X, training=True)
     assert all(np.all(each == 1) for each in model.get_weights())
+    layers[1].epsilon = 0.5
+    with pytest.raises(ValueError, match="setting of a Keras layer"):
+        frozen(X[:1])
+    with pytest.raises(ValueError, match="no weights yet"):
+        freeze(keras.layers.Dense(2))
 
 
 def test_a_recurrent_layer_with_lengths():
@@ -205,6 +279,18 @@ def test_a_model_that_changes_its_state_is_refused(switch):
     for call in (lambda: freeze(model)(X), lambda: freeze(lambda m, x: m(x))(model, X)):
         with pytest.raises(ValueError, match=r"changes its own state.*model\.eval"):
             call()
+
+
+def test_a_plain_object_that_changes_its_state_is_refused():
+    trainer = Trainer({"total": jnp.zeros(())})
+
+    def counting(x):
+        trainer.weights["total"] += x.sum()
+        return x
+
+    with pytest.raises(ValueError, match="changes its own state"):
+        freeze(counting)(X)
+    assert trainer.weights["total"] == 0
 
 
 def test_what_it_refuses():

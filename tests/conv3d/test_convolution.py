@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 from layerkit.conv3d import conv3d, conv3d_kernel_grad, conv_transpose3d, max_pool3d
 from layerkit.conv3d.convolution import definition
@@ -81,6 +82,15 @@ OWN_LOOPS = {
 @pytest.mark.parametrize("name", OWN_LOOPS)
 def test_forms_with_a_loop_of_their_own_match_torch(name, instruction_set):
     check_against_torch(OWN_LOOPS[name], implementation="native")
+
+
+@settings(max_examples=25)
+@given(groups=st.integers(2, 40), inputs=st.integers(1, 8), outputs=st.integers(1, 7))
+@example(groups=24, inputs=2, outputs=2)
+@example(groups=17, inputs=1, outputs=3)
+def test_any_narrow_groups_match_torch(groups, inputs, outputs, instruction_set):
+    conv = Conv(1, (1, 4, 5), inputs, outputs, groups=groups)
+    check_against_torch(conv, implementation="native")
 
 
 def test_highest_precision_keeps_exact_zeros(instruction_set):

@@ -74,6 +74,16 @@ def strictly_later(s, _):
     return jax.nn.softmax(jnp.where((places[None] > places[:, None])[None, None], s, -1e9))
 
 
+def one_of_three():
+    index = np.arange(SCATTERED.size, dtype=np.int32).reshape(SCATTERED.shape) % 3
+    return jax.lax.select_n(index, jnp.zeros(index.shape, bool), SCATTERED, ~SCATTERED)
+
+
+def first_keys():
+    places = jnp.arange(1) + jnp.full(TOKENS, 3)
+    return (places[:, None] >= jnp.arange(TOKENS)[None])[None, None]
+
+
 stock = jax.nn.dot_product_attention
 FOUND = {
     "JAX's": lambda q, k, v, b: stock(q, k, v, b),
@@ -96,6 +106,12 @@ FOUND = {
     "keys before queries": transposed,
     "merged heads": merged_heads,
     "windows": weighing(in_windows),
+    "a choice of three masks": weighing(
+        lambda s, _: jax.nn.softmax(jnp.where(one_of_three(), s, -1e9))
+    ),
+    "one position for all queries": weighing(
+        lambda s, _: jax.nn.softmax(jnp.where(first_keys(), s, -1e9))
+    ),
     "a strict order": weighing(strictly_later),
     "where": weighing(lambda s, _: jax.nn.softmax(s, where=SCATTERED)),
     "a bias after a mask": weighing(
@@ -208,6 +224,14 @@ def test_a_query_that_sees_nothing_gives_what_it_gave():
     for weigh in forms:
         function = functools.partial(by_hand, weigh=weigh)
         np.testing.assert_allclose(accelerate(function)(Q, K, V), function(Q, K, V), atol=1e-5)
+
+
+@pytest.mark.parametrize("shapes", [[(0, 8, 4)] * 3, [(2, 8, 0), (2, 8, 0), (2, 8, 4)]])
+def test_empty_arrays_run_as_written(shapes):
+    def function(q, k, v):
+        return jax.nn.softmax(q @ k.mT) @ v
+
+    assert_close(accelerate(function)(*normal(*shapes)), function(*normal(*shapes)))
 
 
 def test_second_derivatives_tangents_and_vmap():

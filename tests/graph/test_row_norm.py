@@ -74,6 +74,10 @@ MISSES = {
     "a floor for ε": lambda x: centred(x) * lax.rsqrt(jnp.maximum(variance(x), 1e-5)),
     "a frozen deviation": lambda x: centred(x) * lax.stop_gradient(lax.rsqrt(variance(x) + 1e-5)),
     "other rows' deviations": lambda x: centred(x) * lax.rsqrt(variance(x) + 1e-5).mT,
+    "a mean with a floor": lambda x: (
+        (c := x - jnp.maximum(x.mean(-1, keepdims=True), 0))
+        * lax.rsqrt((c * c).mean(-1, keepdims=True) + 1e-5)
+    ),
     "no centring": lambda x: x * lax.rsqrt(variance(x) + 1e-5),
 }
 
@@ -82,6 +86,14 @@ MISSES = {
 def test_a_near_miss_is_not_taken_for_one(name):
     assert not {"layer norm", "RMS norm"} & set(replaced(MISSES[name], X))
     assert_same(MISSES[name], X)
+
+
+@pytest.mark.parametrize("columns", [8, 16, 64])
+def test_an_epsilon_that_is_traced_is_not_guessed(columns):
+    def function(x, epsilon):
+        return centred(x) * lax.rsqrt(variance(x) + epsilon)
+
+    assert_same(function, normal((16, columns)), np.float32(0.01))
 
 
 def test_a_scale_for_each_row_is_not_the_norms():

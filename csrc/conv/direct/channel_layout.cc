@@ -30,7 +30,7 @@ ChannelLayout::ChannelLayout(const Channels& given, Lanes lanes, Index most_inpu
 Index ChannelLayout::list_terms(const InputLayout& input, const ChannelBlock& block,
                                 Index* offsets) const {
   const Index terms = terms_per_tap(block),
-              step = lanes == Lanes::kGroups ? block.output_vectors() * kLanes : inputs_per_term();
+              step = lanes == Lanes::kGroups ? most_columns * kLanes : inputs_per_term();
   Index count = 0;
   for (const InputLayout::Tap& tap : input.taps) {
     for (Index term = 0; term < terms; ++term) offsets[count++] = tap.input + term * step;

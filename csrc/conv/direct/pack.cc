@@ -44,11 +44,12 @@ void pack_axis(const InputLayout& layout, const VoxelReader& input, Index offset
 }
 
 // Rearranges each packed voxel as [input of a group][output], so that a lane meets its own group.
+// All blocks get the widest one's layout, since they share one list of terms.
 void spread_groups(const ChannelLayout& layout, const ChannelBlock& block, float* packed,
                    Index size) {
   constexpr Index kMostVectors =
       std::max(ChannelLayout::kBlockGroups / kLanes, ChannelLayout::kMostGroupInputs);
-  const Index inputs = layout.channels.inputs, columns = block.output_vectors();
+  const Index inputs = layout.channels.inputs, columns = layout.most_columns;
   const Index vectors = inputs * columns;
   // Which float of a voxel each lane takes. They ascend, so the first and the last bound them.
   IntVec sources[kMostVectors];

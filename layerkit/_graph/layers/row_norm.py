@@ -22,7 +22,8 @@ from layerkit._graph.views import View
 from layerkit.norm.rows import RowNormSpec, row_norm
 
 _ARITHMETIC = {"add", "sub", "mul", "div", "neg", "square", "integer_pow", "pow", "sqrt", "rsqrt"}
-# `jnp.var` chooses by a number, and Flax keeps a variance from falling below zero.
+# `jnp.var` chooses by a number, which is the only condition that can get here.
+# Flax keeps a variance from falling below zero.
 _GUARDS = {"select_n", "max"}
 _MOVES = {"broadcast_in_dim", "reshape", "squeeze", "transpose"}
 _COPIES = {"convert_element_type", "copy"}
@@ -76,12 +77,14 @@ class _Probe:
     def __init__(self, x: Value, axis: int, root: Node) -> None:
         self.x, self.axis, self.root = x, axis, root
         self.random = np.random.default_rng(0)
-        # The first row is flat, and so shows ε. The others would show a bound on the variance.
-        sizes = np.array([0, 1e-20, 1e-6, 1e-3, 1, 1e3, 1e18])[:, None]
+        # The first row is flat, and so shows ε. The others range widely, in size and in sign.
+        sizes = np.array([0, 1e-20, -1e-6, 1e-3, -1, 1, -1e3, 1e18])[:, None]
         self.data = sizes * (1 + self.random.normal(size=(len(sizes), x.shape[axis])))
         self.axes = tuple(a if n > 1 else None for a, n in enumerate(x.shape))
         self.known = {x: _Rows(self.data, self.axes)}
-        # The entries that stand for each operand with a value for each column, and who reads it.
+        # Those of them that a weight has entered.
+        self.weighted: set[Value] = set()
+        # The entries that stand for each operand with a value for each column, and where it lies.
         self.weights: dict[Value, tuple[np.ndarray, tuple[int | None, ...]]] = {}
 
     def layers(self, later: Sequence[Node]) -> Iterator[Node]:
@@ -93,6 +96,8 @@ class _Probe:
                 break
             if any(value in self.known for value in node.inputs) and (rows := self._step(node)):
                 self.known[node.output], idle = rows, 0
+                if any(value in self.weights or value in self.weighted for value in node.inputs):
+                    self.weighted.add(node.output)
                 if rows.axes == self.axes and node.output.aval == self.x.aval:
                     best = self._as_layer(node, rows.entries) or best
         yield from filter(None, [best])
@@ -141,13 +146,18 @@ class _Probe:
                 operands.append(self.weights[value][0])
             else:
                 return None
-        is_guard = node.name == "max" and own[0].entries.shape[1] == 1 and len(own) == 1
-        if node.name in _GUARDS and not (is_guard or node.inputs[0] not in self.known):
+        if node.name == "max" and not self._is_guard(*sorted(operands, key=np.ndim)):
             return None
         exponent = [node.params["y"]] if node.name == "integer_pow" else []
         with np.errstate(all="ignore"):
             entries = numbers.ELEMENTWISE[node.name](*operands, *exponent)
         return _Rows(entries, axes) if entries.ndim == 2 else None
+
+    def _is_guard(self, floor: np.ndarray, entries: np.ndarray) -> bool:
+        """Whether it is the maximum of zero and a variance, and so changes nothing."""
+        variances = self.data.var(1, keepdims=True), np.square(self.data).mean(1, keepdims=True)
+        is_variance = any(np.allclose(entries, each, 1e-6, 0) for each in variances)
+        return is_variance and floor.shape == () and floor == 0
 
     def _weight(self, value: Value, axes: tuple[int | None, ...]) -> tuple[int | None, ...] | None:
         """Notes an operand that varies along the columns at most. Returns the result's axes."""
@@ -162,7 +172,8 @@ class _Probe:
         return axes if self.weights.setdefault(value, (entries, axes))[1] == axes else None
 
     def _as_layer(self, node: Node, y: np.ndarray) -> Node | None:
-        if (under_root := self.known.get(self.root.inputs[0])) is None:
+        under_root = self.known.get(self.root.inputs[0])
+        if under_root is None or self.root.inputs[0] in self.weighted:
             return None
         epsilon = float(under_root.entries[0, 0])
         if not 0 < epsilon < np.inf:

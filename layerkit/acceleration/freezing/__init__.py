@@ -15,7 +15,7 @@ from flax import errors
 from layerkit._core.capture import is_nnx
 from layerkit._core.ordering import order_of, restore_order
 from layerkit.acceleration import torch_modules
-from layerkit.acceleration.freezing import folding
+from layerkit.acceleration.freezing import folding, references
 from layerkit.acceleration.freezing.snapshot import Snapshot
 
 _MOST_PROGRAMS = 64
@@ -105,6 +105,7 @@ class Frozen:
 
     def _compile(self, tree: Any, leaves: Sequence[Any], order: Any) -> _Program:
         model, finishers = self._snapshot.model, []
+        self._snapshot.check_unchanged()
 
         def call(*arrays: jax.Array) -> list[jax.Array]:
             each = iter(arrays)
@@ -115,7 +116,7 @@ class Frozen:
             with self._unchanged(), torch_modules.advising(model, (args, kwargs)):
                 result = model(*args, **kwargs)
             torch_modules.refuse_call(model, (args, kwargs), result)
-            if list(map(id, jax.tree.leaves(modules))) != before:
+            if list(map(id, jax.tree.leaves(modules))) != before or self._snapshot.holds_tracer():
                 raise ValueError(_CHANGES_STATE)
             finishers.append(_finisher(result))
             return [leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, jax.Array)]
@@ -166,14 +167,20 @@ def _describe(leaf: Any) -> tuple[Any, ...]:
             f"freeze: an argument is a {type(leaf).__name__}, which is neither an array nor "
             "hashable. Pass arrays, plain values, and tuples, lists or dicts of them."
         )
-    if (
-        type(leaf).__hash__ is object.__hash__
-        and vars(type(leaf)).get("__dict__")
-        and not callable(leaf)
-    ):
+    if type(leaf).__hash__ is object.__hash__:
         # An object stays equal to itself when it changes, but its program may not.
-        return type(leaf), leaf, repr(vars(leaf))
-    return type(leaf), leaf
+        return type(leaf), leaf, references.contents(leaf, _is_data)
+    # The two zeros are equal too.
+    return type(leaf), repr(leaf) if isinstance(leaf, float) else leaf
+
+
+def _is_data(target: Any) -> bool:
+    return references.is_weight(target) or isinstance(target, int | str | None)
+
+
+def _own(leaf: Any) -> Any:
+    """The caller may write to a NumPy array, which may be one of the weights."""
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
 def _finisher(result: Any) -> Callable[[Sequence[jax.Array]], Any]:
@@ -183,7 +190,7 @@ def _finisher(result: Any) -> Callable[[Sequence[jax.Array]], Any]:
 
     def finish(arrays: Sequence[jax.Array]) -> Any:
         each = iter(arrays)
-        filled = [statics[i] if i in statics else next(each) for i in range(count)]
+        filled = [_own(statics[i]) if i in statics else next(each) for i in range(count)]
         return restore_order(jax.tree.unflatten(tree, filled), order)
 
     return finish

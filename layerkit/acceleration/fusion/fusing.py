@@ -149,7 +149,7 @@ def _convolve(chain: Chain, values: Arrays) -> Array:
     if len(_describe(chain)) == 1:
         layer = convolutions.transpose if node.name is transpose else convolutions.conv
         x, kernel, *bias = (values[value] for value in node.inputs)
-        return layer(node.params["spec"], x, kernel, *bias or [None])
+        return layer(node.params["spec"], x, kernel, bias[0] if bias else None)
     spec, operands = _last_part(chain, values)
     if len(chain.parts) == 2:
         x, affine = _prologue(chain.parts[0], node, values)

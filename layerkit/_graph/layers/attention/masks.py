@@ -39,7 +39,12 @@ class Seen:
         if node := value.made_by("add"):
             first, value = numbers.literal(node.inputs[1]), node.inputs[0]  # type: ignore[assignment]
         node = value.made_by("iota")
-        if node is None or first is None or value.dtype != np.int32:
+        if (
+            node is None
+            or first is None
+            or value.aval != self.value.aval
+            or value.dtype != np.int32
+        ):
             return None
         return node.params["dimension"], int(first)
 
@@ -86,7 +91,12 @@ def conditions(mask: Seen, negated: bool = False) -> Iterator[Condition]:
     elif name in (("or",) if negated else ("and", "mul")):
         for operand in (0, 1):
             yield from conditions(mask.behind(node, operand), negated)
-    elif name == "select_n" and not negated and numbers.literal(node.inputs[1]) == 0:
+    elif (
+        name == "select_n"
+        and len(node.inputs) == 3
+        and not negated
+        and numbers.literal(node.inputs[1]) == 0
+    ):
         for operand in (0, 2):
             yield from conditions(mask.behind(node, operand))
     elif (

@@ -64,6 +64,8 @@ def read(product: Node, side: int, consumers: Consumers) -> Attention:
     found = Attention(earlier[0], (*earlier[1], softmax[1], *later), product, side)
     if any(value.dtype != np.float32 for value in found.scores.inputs):
         raise MismatchError(f"its type is {found.scores.inputs[0].dtype}")
+    if not all(all(value.shape) for value in found.inputs):
+        raise MismatchError("it is empty")
     for operand in found.operands:
         if found.scores.output in matching.history(operand, lambda n: n is not found.scores):
             raise MismatchError("a mask or a bias is made from its scores")
