@@ -13,11 +13,10 @@ from jax.typing import ArrayLike, DTypeLike
 from layerkit._core import arguments
 from layerkit._core.arguments import Size, is_sequence
 from layerkit._core.dispatch import Implementation
+from layerkit._core.initializers import lecun_normal
 from layerkit.conv3d.convolution import layer
 from layerkit.conv3d.geometry import Padding
 from layerkit.conv3d.pooling.functions import avg_pool3d, max_pool3d
-
-_LECUN_NORMAL = initializers.lecun_normal()
 
 
 def _static(option: Any) -> Any:
@@ -43,7 +42,7 @@ class _Convolution(nnx.Module):
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         precision: PrecisionLike = None,
-        kernel_init: initializers.Initializer = _LECUN_NORMAL,
+        kernel_init: initializers.Initializer = lecun_normal,
         bias_init: initializers.Initializer = initializers.zeros,
         implementation: Implementation = None,
         rngs: nnx.Rngs,

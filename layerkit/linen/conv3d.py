@@ -12,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from layerkit._core.arguments import CHANNELS_LAST, Size
 from layerkit._core.dispatch import Implementation
+from layerkit._core.initializers import lecun_normal
 from layerkit.conv3d.convolution import layer
 from layerkit.conv3d.geometry import Padding, as_volume
 from layerkit.conv3d.pooling.functions import avg_pool3d, max_pool3d
@@ -30,7 +31,7 @@ class _Convolution(nn.Module):
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike = jnp.float32
     precision: PrecisionLike = None
-    kernel_init: initializers.Initializer = initializers.lecun_normal()
+    kernel_init: initializers.Initializer = lecun_normal
     bias_init: initializers.Initializer = initializers.zeros
     implementation: Implementation = None
 

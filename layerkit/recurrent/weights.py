@@ -5,22 +5,21 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.nn.initializers import Initializer
 
+from layerkit._core import initializers
 from layerkit.recurrent import checks
 from layerkit.recurrent.cells import CellParams
 
-default_kernel_init = jax.nn.initializers.lecun_normal()
+default_kernel_init = initializers.lecun_normal
 default_bias_init = jax.nn.initializers.zeros
 
 
 def orthogonal_gates(key: Array, shape: Any, dtype: Any = None, out_sharding: Any = None) -> Array:
     """A hidden kernel `(H, gates·H)` in which each gate is orthogonal, as in Flax's cells."""
     size, width = shape
-    blocks = jax.random.orthogonal(key, size, (width // size,), jnp.float32)
-    return jnp.concatenate(blocks, axis=1).astype(dtype or float)
+    return initializers.orthogonal(key, size, width // size).astype(dtype or float)
 
 
 class Weight(NamedTuple):
@@ -46,7 +45,7 @@ def cell_weights(
     kind: type[CellParams], features: int, size: int, init: Initializers, peepholes: bool = False
 ) -> dict[str, Weight]:
     """The fields of `kind` that the cell uses."""
-    initializers = {
+    of_name = {
         "input_kernel": init.kernel,
         "hidden_kernel": init.recurrent_kernel,
         "bias": init.bias,
@@ -56,7 +55,7 @@ def cell_weights(
     return {
         name: Weight(initializer, shape)
         for name, shape in checks.parameter_shapes(kind, features, size).items()
-        if (initializer := initializers[name]) is not None
+        if (initializer := of_name[name]) is not None
     }
 
 
