@@ -22,7 +22,7 @@ PUBLIC = {
         epsilon_alpha2_beta1_flat epsilon_gamma_box epsilon_plus epsilon_plus_flat explain
         perturbation_area perturbation_curve pointing_game rank_rules relevance_mass with_rule""",
     "layerkit.relevance.plots": "plot_heatmap plot_series plot_slices tokens_html",
-    "layerkit.interop": "Frozen from_torch load_torch torch_state_dict",
+    "layerkit.interop": "Frozen from_torch load load_torch save torch_state_dict",
 }
 
 

@@ -39,3 +39,9 @@ def shard_map_options(params: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of `jax.shard_map` that give an equation's parameters."""
     options = {key: params[key] for key in ("mesh", "in_specs", "out_specs", "check_vma")}
     return options | {"axis_names": params["newly_manual_axes"]}
+
+
+def is_differentiating() -> bool:
+    """Whether the innermost transformation is `grad`, `vjp` or `jvp`."""
+    with core.take_current_trace() as trace:
+        return type(trace).__name__ in ("LinearizeTrace", "JVPTrace")

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from layerkit._core import versions
+from layerkit._core.garbage import uncollected
 from layerkit._graph.equations import WALKER
 from layerkit._graph.graph import Graph, Node, Value
 from layerkit._graph.tracing import body_parameters
@@ -35,6 +37,39 @@ def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
         return function(*args, **kwargs)
     with state.traced(function, args, kwargs) as traced:
         return traced.finish(_run(traced.jaxpr, traced.arrays))
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`jit(accelerate(function))`, for a pure function of arrays. Its first call is quicker."""
+
+    @functools.wraps(function)
+    def anywhere(*args: Any) -> Any:
+        jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*args)
+        return jax.tree.unflatten(jax.tree.structure(results), _run(jaxpr, jax.tree.leaves(args)))
+
+    staged, direct = jax.jit(anywhere), jax.jit(on_cpu(function))
+
+    def call(*args: Any) -> Any:
+        # An outer trace may be explained, or lowered for another platform. A derivative does
+        # without the original form, which would take as long again to differentiate.
+        is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args))
+        needs_original = is_traced and not versions.is_differentiating()
+        with uncollected():
+            return (staged if needs_original or jax.default_backend() != "cpu" else direct)(*args)
+
+    return call
+
+
+def on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A pure function of arrays, accelerated, without its original form for other platforms."""
+
+    @functools.wraps(function)
+    def accelerated(*args: Any) -> Any:
+        jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*args)
+        outputs = Rewriter().run(WALKER.graph(jaxpr), jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(results), map(as_array, outputs))
+
+    return accelerated
 
 
 def _run(jaxpr: Any, arrays: Sequence[Any]) -> list[Any]:

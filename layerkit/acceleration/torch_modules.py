@@ -12,8 +12,8 @@ import jax
 from layerkit._core.capture import ModuleFinder, is_nnx
 
 _REMEDY = (
-    "Call layerkit.interop.from_torch(module, *example_inputs) instead. "
-    "What that returns is accelerated already."
+    "Call torch.compile(module, backend='layerkit') to stay in PyTorch, or "
+    "layerkit.interop.from_torch(module, *example_inputs) for a Flax module. Both are accelerated."
 )
 
 

@@ -15,8 +15,8 @@ def from_torch(
     The module takes and returns what `source` does, in PyTorch's layout, with JAX or NumPy arrays
     for tensors. Its variables have PyTorch's names and shapes: parameters are `nnx.Param`, or
     `Frozen` if PyTorch would not train them, and running statistics `nnx.BatchStat`. It starts in
-    the source's mode, and obeys `train()` and `eval()`. For each new shape it exports the source
-    again, so torch must stay installed.
+    the source's mode, and obeys `train()` and `eval()`. A new shape may need a new export, and so
+    torch. `save` writes a file that does without.
 
     Args:
       source: a `torch.nn.Module`, a TorchScript module or an `ExportedProgram`. It is left

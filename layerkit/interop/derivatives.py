@@ -47,7 +47,7 @@ def _(reason: str, primals: Any, tangents: Any) -> Any:
 
 def with_backward(
     backward: Callable[[Arrays, Any], Any],
-    saved_outputs: dict[int, int],
+    saved_outputs: Sequence[int | None],
     outputs: Arrays,
     inputs: Arrays,
     saved: Arrays,
@@ -56,7 +56,8 @@ def with_backward(
 ) -> Arrays:
     """`outputs`, whose gradients reach `inputs` by `backward([*gradients, *saved], key)`.
 
-    `saved_outputs` says which of `saved` are outputs, and so have this derivative in turn.
+    `saved_outputs` says for each of `saved` which output it is, if any. Such a one has this
+    derivative in turn.
     """
 
     @jax.custom_vjp
@@ -65,7 +66,7 @@ def with_backward(
 
     def forward(outputs: Arrays, inputs: Arrays, saved: Arrays, key: Any) -> Any:
         results = attach(outputs, inputs, saved, key)
-        own = [results[saved_outputs[i]] if i in saved_outputs else x for i, x in enumerate(saved)]
+        own = [x if i is None else results[i] for i, x in zip(saved_outputs, saved, strict=True)]
         return results, (own, key)
 
     def pullback(residuals: Any, gradients: Arrays) -> Any:

@@ -8,6 +8,7 @@ from flax.errors import TraceContextError
 
 if TYPE_CHECKING:
     from layerkit.interop.exporting.exporter import Exporter
+    from layerkit.interop.files.stored import Stored
 
 
 _OWN_ATTRIBUTES = ("deterministic", "use_running_average", "rngs")
@@ -78,16 +79,12 @@ class Submodule(nnx.Module):
 class TorchModule(Submodule):
     """A PyTorch model in JAX. See `from_torch`."""
 
-    _exporter: "Exporter"
+    _exporter: "Exporter | Stored"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         exporter = self._exporter
-        variables = {name: self._find(name, nnx.Variable) for name in exporter.tensors}
+        variables, modes = self._variables_and_modes()
         weights = {name: variable.get_value() for name, variable in variables.items()}
-        modules = {name: self._find(name, Submodule) for name in exporter.modules}
-        for name, module in modules.items():
-            _check_settings(name, module, exporter)
-        modes = tuple(map(_is_training, modules.values()))
         call, inputs = exporter.prepare(modes, weights, args, kwargs)
         exporter.check(call)
         output, updates = call(weights, inputs, self._key() if call.is_random else None)
@@ -100,6 +97,14 @@ class TorchModule(Submodule):
                 if any(modes) or not (is_parameter and call.only_constrains):
                     raise
         return output
+
+    def _variables_and_modes(self) -> tuple[dict[str, nnx.Variable], tuple[bool, ...]]:
+        exporter = self._exporter
+        variables = {name: self._find(name, nnx.Variable) for name in exporter.tensors}
+        modules = {name: self._find(name, Submodule) for name in exporter.modules}
+        for name, module in modules.items():
+            _check_settings(name, module, exporter)
+        return variables, tuple(map(_is_training, modules.values()))
 
     def _find(self, path: str, kind: type) -> Any:
         found: Any = self
@@ -121,7 +126,13 @@ class TorchModule(Submodule):
         return stream()
 
 
-def _check_settings(path: str, module: Submodule, exporter: "Exporter") -> None:
+def attach(module: Submodule, name: str, member: Any) -> None:
+    if name in vars(module) or name.startswith("__"):
+        raise ValueError(f"from_torch: NNX needs the attribute {name!r}. Rename it in the source.")
+    setattr(module, name, member)
+
+
+def _check_settings(path: str, module: Submodule, exporter: "Exporter | Stored") -> None:
     settings = exporter.settings(path)
     for name, value in vars(module).items():
         is_own = name in _OWN_ATTRIBUTES or isinstance(value, Submodule | nnx.Variable)

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from layerkit._graph.sources import TORCH_OPERATION
-from layerkit.interop import widths
+from layerkit.interop import aten, widths
 from layerkit.interop.aten.table import Translation
+from layerkit.interop.sizes import Layout, Sizes
 from layerkit.interop.views import REINTERPRETING, Base, Tensor
 
 
@@ -26,6 +27,7 @@ class Step:
     """One operation.
 
     Attributes:
+      operation: the name by which `steps.named` finds its translation.
       result: the shapes and types that PyTorch gives.
       is_view: the result shares memory with the first argument.
       has_gradient: False under `torch.no_grad`, and for `detach`.
@@ -33,6 +35,7 @@ class Step:
     """
 
     name: Name
+    operation: str
     translation: Translation
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -72,10 +75,27 @@ Instruction = Step | Write | SetData | SetDerivative
 
 @dataclasses.dataclass(frozen=True)
 class Program:
+    """As it is translated, it holds formulas and layouts. `at` makes one that can be called."""
+
     inputs: Sequence[Name]
     steps: Sequence[Instruction]
     outputs: Sequence[Any]
     is_random: bool
+
+    def at(self, sizes: Sizes) -> "Program":
+        def known(leaf: Any) -> Any:
+            if isinstance(leaf, Layout):
+                return jax.ShapeDtypeStruct(tuple(map(sizes, leaf.shape)), leaf.dtype)
+            return leaf.at(sizes) if isinstance(leaf, Program) else sizes(leaf)
+
+        def filled(step: Instruction) -> Instruction:
+            if not isinstance(step, Step):
+                return step
+            args, kwargs, result = jax.tree.map(known, (step.args, step.kwargs, step.result))
+            return dataclasses.replace(step, args=args, kwargs=kwargs, result=result)
+
+        steps = aten.with_exact_steps(list(map(filled, self.steps)))
+        return Program(self.inputs, steps, jax.tree.map(known, self.outputs), self.is_random)
 
     def __call__(
         self, inputs: Sequence[Any], key: Any, followed: Container[int] = ()

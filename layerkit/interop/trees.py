@@ -143,3 +143,10 @@ def withholding_objects(node: Outline) -> Outline:
 def _is_plain(value: Any) -> bool:
     is_dtype = (type(value).__module__, type(value).__name__) == ("torch", "dtype")
     return is_dtype or isinstance(value, _PLAIN_VALUES)
+
+
+def plain_kind(kind: type) -> type:
+    """What stands for a branch's class where the source's code is not at hand."""
+    return next((each for each in (tuple, list) if issubclass(kind, each)), None) or (
+        dict if kind is dict else Record
+    )

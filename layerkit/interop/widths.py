@@ -58,6 +58,21 @@ def narrowed(x: Any, name: str) -> Any:
     return _provided(fits, result, name)
 
 
+def as_type(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """The array as JAX holds it. Rounding is fine, but a 64-bit value must not wrap or overflow."""
+    if array.dtype.itemsize < 8 or array.dtype == dtype:
+        return array
+    with np.errstate(over="ignore"):
+        result = array.astype(dtype)
+    is_lost = result != array if dtype.kind in "iu" else np.isfinite(array) & ~np.isfinite(result)
+    if is_lost.any():
+        raise ValueError(
+            f"from_torch: {name} holds {array[is_lost].flat[0]}, which does not fit in {dtype}. "
+            f"{REMEDY}"
+        )
+    return result
+
+
 def run(name: str, apply: Callable[..., Any], args: Any, result: Any, *, is_view: bool) -> Any:
     """`apply(args, result)`, in the width that it needs. `result` has PyTorch's own types."""
     if has_x64():

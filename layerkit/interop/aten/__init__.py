@@ -23,8 +23,8 @@ from layerkit.interop.aten import (
     spectra,
     transcendental,
 )
-from layerkit.interop.aten.rounding import with_exact_steps
-from layerkit.interop.aten.table import find, knows
+from layerkit.interop.aten.rounding import is_stepwise, with_exact_steps
+from layerkit.interop.aten.table import entry, find
 
 __all__ = [
     "activations",
@@ -32,9 +32,10 @@ __all__ = [
     "creation",
     "elementwise",
     "embeddings",
+    "entry",
     "find",
     "indexing",
-    "knows",
+    "is_stepwise",
     "losses",
     "matrices",
     "norms",

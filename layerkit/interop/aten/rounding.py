@@ -41,7 +41,7 @@ def with_exact_steps(steps: Sequence[Any]) -> list[Any]:
         else:
             is_needed = id(step.name) in matters
             passes_on = step.is_view or translation.name in _COPIES | _ARITHMETIC
-            if _is_stepwise(step) or (is_needed and passes_on):
+            if is_stepwise(step) or (is_needed and passes_on):
                 matters.update(map(id, jax.tree.leaves(step.args)))
             if is_needed and translation.exactly:
                 exact = dataclasses.replace(translation, function=translation.exactly)
@@ -50,7 +50,7 @@ def with_exact_steps(steps: Sequence[Any]) -> list[Any]:
     return result[::-1]
 
 
-def _is_stepwise(step: Any) -> bool:
+def is_stepwise(step: Any) -> bool:
     name = step.translation.name
     if name in _COPIES:
         return jnp.issubdtype(step.result.dtype, jnp.integer)

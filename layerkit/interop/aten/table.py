@@ -167,14 +167,14 @@ def moves(names: str, **options: Any) -> Callable[[Function], Function]:
     return translates(names, keeps_half=True, **options)
 
 
-def knows(name: str, overload: str) -> bool:
-    return f"{name}.{overload}" in _TABLE or name in _TABLE
+def entry(name: str, overload: str) -> Translation | None:
+    return _TABLE.get(f"{name}.{overload}") or _TABLE.get(name)
 
 
 def find(
     name: str, overload: str, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Translation | None:
-    translation = _TABLE.get(f"{name}.{overload}") or _TABLE.get(name)
+    translation = entry(name, overload)
     return translation if translation and translation.accepts(args, kwargs) else None
 
 

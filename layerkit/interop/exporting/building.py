@@ -3,14 +3,15 @@
 import contextlib
 from typing import Any
 
-import jax.numpy as jnp
+import jax
 import torch
 from flax import nnx
 
+from layerkit.interop import widths
 from layerkit.interop.exporting import sources
 from layerkit.interop.exporting.exporter import EXPORTING, Exporter
-from layerkit.interop.exporting.tensors import jax_type, narrowed, to_numpy
-from layerkit.interop.modules import Buffer, Frozen, Submodule, TorchModule, Unsaved
+from layerkit.interop.exporting.tensors import jax_type, to_numpy
+from layerkit.interop.modules import Buffer, Frozen, Submodule, TorchModule, Unsaved, attach
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
@@ -47,7 +48,7 @@ def _build(source: Any, args: Any, kwargs: Any, rngs: nnx.Rngs | None) -> TorchM
             calls.append(exporter.prepare(other, weights, args, kwargs)[0])
     is_known_plain = len(calls) > len(others) and not any(call.is_random for call in calls)
     if rngs is not None or not is_known_plain:
-        _attach(model, "rngs", (nnx.Rngs(0) if rngs is None else rngs)["dropout"].fork())
+        attach(model, "rngs", (nnx.Rngs(0) if rngs is None else rngs)["dropout"].fork())
     return model
 
 
@@ -90,7 +91,7 @@ def _mirror(
         modules[path] = kind(training=modes.get(path), has_statistics=has_statistics)
         if path:
             owner, _, name = path.rpartition(".")
-            _attach(modules[owner], name, modules[path])
+            attach(modules[owner], name, modules[path])
     saved = source.state_dict(keep_vars=True).keys()
     parameters = dict(source.named_parameters())
     variables: dict[str, nnx.Variable] = {}
@@ -101,14 +102,8 @@ def _mirror(
             variable_type = (
                 Frozen if path in frozen else nnx.Param if path in parameters else buffer
             )
-            value = narrowed(path, to_numpy(tensor), jax_type(tensor.dtype))
-            variables[path] = variable_type(jnp.asarray(value))
+            value = widths.as_type(path, to_numpy(tensor), jax_type(tensor.dtype))
+            variables[path] = variable_type(jax.device_put(value))
         if owner in modules:
-            _attach(modules[owner], name, variables[first_names[path]])
+            attach(modules[owner], name, variables[first_names[path]])
     return modules[""], {name: variable.get_value() for name, variable in variables.items()}
-
-
-def _attach(module: Submodule, name: str, member: Any) -> None:
-    if name in vars(module):
-        raise ValueError(f"from_torch: NNX needs the attribute {name!r}. Rename it in the source.")
-    setattr(module, name, member)

@@ -11,6 +11,7 @@ from torch import nn
 from layerkit.interop import trees
 from layerkit.interop.exporting import rehearsal, tracing
 from layerkit.interop.exporting.draws import noting_draws, noting_seeds
+from layerkit.interop.exporting.formulas import Formulas
 from layerkit.interop.exporting.operators import memory_of
 from layerkit.interop.exporting.sources import Eager, Instance
 from layerkit.interop.exporting.tracing import Signature, Trace
@@ -23,6 +24,7 @@ class Capture:
     """An export, and what was seen around it. Weights go by the names of `instance`.
 
     Attributes:
+      formulas: for the sizes in the graph.
       results: where the graph's first outputs go.
       assigned: the weights that its other outputs replace.
       switched: the weights that every call sets anew: in `train` or `eval`, or as a cache.
@@ -33,6 +35,7 @@ class Capture:
 
     exported: torch.export.ExportedProgram = dataclasses.field(init=False)
     instance: Instance = dataclasses.field(init=False)
+    formulas: Formulas = dataclasses.field(init=False)
     results: trees.Outline = dataclasses.field(init=False)
     assigned: Sequence[str] = ()
     switched: set[str] = dataclasses.field(default_factory=set)
@@ -59,7 +62,7 @@ def _capture(source: Eager, signature: Signature) -> Capture:
     changing: set[str] = set()
 
     def body(trace: Trace) -> list[torch.Tensor]:
-        found.instance = trace.instance
+        found.instance, found.formulas = trace.instance, Formulas([x.shape for x in trace.inputs])
         _set_modes(trace, found)
 
         def describe(tensor: torch.Tensor) -> Any:
@@ -97,6 +100,7 @@ def _capture(source: Eager, signature: Signature) -> Capture:
         return [*outputs, *map(assigned.__getitem__, found.assigned)]
 
     found.exported = tracing.export(source, signature, body)
+    found.formulas.keep_noting()
     if (paths or libraries) and not found.refusal:
         findings = tracing.observe(
             source,

@@ -1,91 +1,44 @@
-"""Exports and translates a source once for each mode and shape that it is called with."""
+"""Exports and translates a source for each mode and shape that it is called with."""
 
-import dataclasses
+import collections
+import contextlib
 import functools
 import re
 import threading
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 import torch
 
-from layerkit.acceleration import accelerate
-from layerkit.interop import derivatives, trees, widths
-from layerkit.interop.exporting import capturing
+from layerkit._core.garbage import uncollected
+from layerkit.interop import trees, widths
+from layerkit.interop.calls import MOST_CACHED_CALLS, Call, General, as_input
+from layerkit.interop.exporting import capturing, generalizing
+from layerkit.interop.exporting.formulas import Formulas
 from layerkit.interop.exporting.input_types import InputTypes, type_now
 from layerkit.interop.exporting.python_state import Snapshot
-from layerkit.interop.exporting.rehearsal import keeps_state
+from layerkit.interop.exporting.rehearsal import STAY_IN_PYTORCH, keeps_state
 from layerkit.interop.exporting.sources import Eager
-from layerkit.interop.exporting.tensors import is_array, jax_type, narrowed, to_numpy
+from layerkit.interop.exporting.symbolic import Generalizer
+from layerkit.interop.exporting.tensors import exact_type, is_array, jax_type, to_numpy
 from layerkit.interop.exporting.tracing import Signature
 from layerkit.interop.exporting.translation import translate
-from layerkit.interop.program import Program
 
-_MOST_CACHED_CALLS = 256
+# An export with symbolic sizes takes about as long as this many with plain ones. It is made only
+# after so many, so a module that meets few shapes never waits for it.
+_PLAIN_EXPORTS = 6
 # PyTorch's exporter changes flags of the whole process, and puts them back when it is done.
 EXPORTING = threading.RLock()
 _ABOUT_SHAPES = re.compile(r"shape|size|dim|channel|broadcast", re.IGNORECASE)
 
 
-@dataclasses.dataclass(frozen=True)
-class Call:
-    """The source in one mode and for one shape, as a pure function.
+class _Form:
+    """What is known of the calls that differ in their shapes alone."""
 
-    Attributes:
-      weight_names: the variables that are the program's first inputs.
-      results: where its first outputs go.
-      assigned_names: the variables that its other outputs replace.
-      switched: the variables that it sets anew in every call. They keep their values.
-      reads: the paths of the plain tensors that it holds as constants.
-      leaves: the paths at which the source would leave an activation.
-      refusal: why it must not be called, if it must not.
-      untrainable: for some variables, why it must not be differentiated by them.
-    """
-
-    program: Program
-    weight_names: Sequence[str]
-    results: trees.Outline
-    assigned_names: Sequence[str]
-    switched: set[str]
-    reads: set[str]
-    leaves: set[str]
-    refusal: str | None
-    untrainable: Mapping[str, str]
-
-    @property
-    def is_random(self) -> bool:
-        return self.program.is_random
-
-    @functools.cached_property
-    def only_constrains(self) -> bool:
-        """Whether all that it writes to its variables comes from those alone, as a limit does."""
-        first = len(self.weight_names)
-        return not (self.assigned_names or self.program.writes_from(first, into=range(first)))
-
-    def __call__(
-        self, weights: Mapping[str, Any], inputs: Sequence[Any], key: Any
-    ) -> tuple[Any, dict[str, Any]]:
-        """Returns the source's result, and the new value of each variable that it changes."""
-        outputs, updates = self._compiled([*map(weights.get, self.weight_names)], inputs, key)
-        remaining = iter(outputs)
-        result = trees.fill(self.results, remaining)
-        updates |= dict(zip(self.assigned_names, remaining, strict=True))
-        return result, {name: x for name, x in updates.items() if name not in self.switched}
-
-    @functools.cached_property
-    def _compiled(self) -> Callable[..., Any]:
-        names = self.weight_names
-        kept = {index for index, name in enumerate(names) if name not in self.switched}
-
-        def torch_module(weights: Sequence[Any], inputs: Sequence[Any], key: Any) -> Any:
-            weights = list(map(derivatives.as_weight, weights, map(self.untrainable.get, names)))
-            outputs, written = self.program([*weights, *inputs], key, kept)
-            return outputs, {names[i]: widths.narrowed(x, names[i]) for i, x in written.items()}
-
-        return jax.jit(accelerate(torch_module))
+    def __init__(self) -> None:
+        self.general: list[General] = []
+        self.exports = 0
+        self.next_attempt = _PLAIN_EXPORTS
 
 
 class Exporter:
@@ -101,14 +54,17 @@ class Exporter:
         self.tensors, self.modules = list(source.tensors), list(source.modes)
         self.aliases = aliases
         self._source, self._input_types = source, InputTypes(example)
-        self._calls: dict[Signature, Call | Exception] = {}
+        self._calls = collections.OrderedDict[Signature, Call | Exception]()
+        self._forms = collections.OrderedDict[Signature, _Form]()
+        self._generalizer = Generalizer(self._export_with_formulas)
+        self._example: Signature | None = None
         self._activations: set[str] = set()
 
     def __deepcopy__(self, memo: Any) -> "Exporter":
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_calls": {}}
+        return vars(self) | {name: collections.OrderedDict() for name in ("_calls", "_forms")}
 
     def __repr__(self) -> str:
         return f"Exporter({type(self._source.module).__name__})"
@@ -139,9 +95,8 @@ class Exporter:
         held = _held_by(trees.statics(arguments))
         arrays = {slot: to_numpy(x) if torch.is_tensor(x) else x for slot, x in given.items()}
         before = [blank.dtype for blank in self._source.tensors.values()]
-        now = [weights[name] for name in self.tensors]
-        after = [type_now(old, weight.dtype) for old, weight in zip(before, now, strict=True)]
-        layouts = tuple(zip((weight.shape for weight in now), after, strict=True))
+        layouts = self._layouts(weights)
+        after = [dtype for _, dtype in layouts]
         # Booleans are a mask if the source takes them as they are, and otherwise a scan.
         for casts in (False, True):
             types = [
@@ -151,33 +106,86 @@ class Exporter:
                 for slot, x in arrays.items()
             ]
             shapes = tuple(zip((x.shape for x in arrays.values()), types, strict=True))
-            call = self._call(Signature(modes, layouts, arguments, shapes, widths.has_x64(), held))
-            if isinstance(call, Call):
-                pairs = zip(arrays.items(), types, strict=True)
-                return call, [_as_input(slot, array, dtype) for (slot, array), dtype in pairs]
+            signature = Signature(modes, layouts, arguments, shapes, widths.has_x64(), held)
+            if isinstance(call := self._call(signature), Call):
+                self._example = self._example or signature
+                return call, list(map(as_input, arrays, arrays.values(), map(jax_type, types)))
             error = call
         raise error
+
+    def types(self, weights: Mapping[str, Any]) -> list[Any]:
+        """PyTorch's type for each of `tensors`, as NumPy has it."""
+        return [exact_type(dtype) for _, dtype in self._layouts(weights)]
+
+    def _layouts(self, weights: Mapping[str, Any]) -> tuple[Any, ...]:
+        pairs = ((blank, weights[name]) for name, blank in self._source.tensors.items())
+        return tuple((now.shape, type_now(blank.dtype, now.dtype)) for blank, now in pairs)
+
+    def general_calls(self, modes: tuple[bool, ...], weights: Mapping[str, Any]) -> list[General]:
+        """For these modes, training and eval mode: the example's call, and each that is cached."""
+        assert self._example
+        with EXPORTING:
+            met = [self._example, *(s for s, call in self._calls.items() if type(call) is Call)]
+            now: dict[str, Any] = {"weights": self._layouts(weights), "has_x64": widths.has_x64()}
+            found: dict[Signature, list[General]] = collections.defaultdict(list)
+            for each in dict.fromkeys([modes, (True,) * len(modes), (False,) * len(modes)]):
+                for signature in (signature._replace(modes=each, **now) for signature in met):
+                    self._generalizer.cover(signature, found[_form_of(signature)])
+            calls = [general for some in found.values() for general in some]
+        if not any(general.modes == modes for general in calls):
+            call = self._call(self._example._replace(modes=modes, **now))
+            raise call if isinstance(call, Exception) else ValueError(f"from_torch: {call.refusal}")
+        self._activations.update(*(general.call.leaves for general in calls))
+        for general in calls:
+            self.check(general.call)
+        return calls
 
     def _call(self, signature: Signature) -> Call | Exception:
         """PyTorch's refusal is kept too, so that booleans for a scan are not tried every time."""
         if (call := self._calls.get(signature)) is None:
-            with EXPORTING:
+            with EXPORTING, uncollected():
                 if (call := self._calls.get(signature)) is None:
-                    if len(self._calls) >= _MOST_CACHED_CALLS:
-                        del self._calls[next(iter(self._calls))]
-                    call = self._calls[signature] = self._export(signature)
+                    call = self._calls[signature] = self._new_call(signature)
+                for cache in (self._calls, self._forms):
+                    if len(cache) > MOST_CACHED_CALLS:
+                        cache.popitem(last=False)
+        with contextlib.suppress(KeyError):
+            self._calls.move_to_end(signature)
         return call
 
+    def _new_call(self, signature: Signature) -> Call | Exception:
+        shapes, form = signature.shapes, self._forms.setdefault(_form_of(signature), _Form())
+        if general := next((each for each in form.general if each.admits(shapes)), None):
+            return general.call.at(shapes)
+        if isinstance(call := self._export(signature), Exception):
+            return call
+        call, form.exports = call.at(shapes), form.exports + 1
+        if form.exports >= form.next_attempt:
+            form.next_attempt *= 2
+            general = self._generalizer.general(signature, call)
+            # A table that PyTorch has computed costs nothing in a call.
+            if general and not generalizing.computes_tables(general, call):
+                form.general.append(general)
+        return call
+
+    def _export_with_formulas(self, signature: Signature) -> tuple[Call, Formulas]:
+        found = capturing.capture(self._source, signature)
+        return self._translate(found), found.formulas
+
     def _export(self, signature: Signature) -> Call | Exception:
-        source = self._source
         try:
-            found = capturing.capture(source, signature)
+            found = capturing.capture(self._source, signature)
         except Exception as cause:
             error = ValueError(_cannot_export(signature, cause))
             error.__cause__ = cause
             return error
-        instance = found.instance
-        program, used, constants = translate(found.exported, instance.module, source.places)
+        return self._translate(found)
+
+    def _translate(self, found: capturing.Capture) -> Call:
+        source, instance = self._source, found.instance
+        program, used, constants = translate(
+            found.exported, instance.module, source.places, found.formulas
+        )
         refusal, untrainable = capturing.constants_from_weights(source, instance, constants)
 
         def first(own: str) -> str:
@@ -193,17 +201,15 @@ class Exporter:
             found.results,
             list(map(first, found.assigned)),
             set(map(first, found.switched)),
+            {**source.ties.untrainable, **untrainable},
             {instance.paths[id(x)] for x in constants if id(x) in instance.paths},
             found.activations,
             found.refusal or refusal,
-            {**source.ties.untrainable, **untrainable},
         )
 
 
-def _as_input(slot: trees.Slot, array: Any, dtype: torch.dtype) -> jax.Array:
-    if isinstance(array, np.ndarray):
-        array = narrowed(f"argument {'.'.join(map(str, slot.path[1:]))}", array, jax_type(dtype))
-    return jnp.asarray(array, jax_type(dtype))
+def _form_of(signature: Signature) -> Signature:
+    return signature._replace(inputs=tuple(((len(s),), dtype) for s, dtype in signature.inputs))
 
 
 def _held_by(statics: Iterable[Any]) -> Hashable:
@@ -231,7 +237,7 @@ def _cannot_export(signature: Signature, error: Exception) -> str:
     if "data-dependent" in str(error).lower() or ".numpy()" in reason:
         remedy = (
             "It reads a tensor's values in Python, which JAX cannot trace: use torch.where or "
-            "torch.cond for a branch, and a mask for a packed sequence."
+            f"torch.cond for a branch, and a mask for a packed sequence. {STAY_IN_PYTORCH}"
         )
     elif "found a fake tensor" in reason:
         remedy = (

@@ -76,11 +76,7 @@ def _can_fold(node: fx.Node) -> bool:
         and torch.Tag.nondeterministic_seeded not in target.tags
     ):
         return False
-    if (
-        not results
-        or not all(map(torch.is_tensor, results))
-        or operators.depends_on_values(results)
-    ):
+    if not results or not all(map(torch.is_tensor, results)) or operators.has_symbols(results):
         return False
     return all(x.layout == torch.strided and x.nbytes <= _MOST_BYTES for x in results)
 

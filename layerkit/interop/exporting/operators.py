@@ -3,15 +3,20 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import fx
 from torch._decomp import decomposition_table
+from torch._guards import detect_fake_mode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from layerkit.interop import aten
+from layerkit.interop.exporting import recurrence
+from layerkit.interop.exporting.formulas import SYMBOLIC
 
 # A translation is told the type of its result, and JAX has no use for the rest.
 _DROPPED_KEYWORDS = frozenset(
@@ -43,7 +48,7 @@ class Operation:
 
     @classmethod
     def of(cls, node: fx.Node) -> "Operation":
-        target: Any = node.target
+        target: Any = recurrence.ORIGINALS.get(node.target, node.target)
         schema = target._schema
         given = dict(zip((a.name for a in schema.arguments), node.args, strict=False)) | node.kwargs
         args, kwargs = [], {}
@@ -69,7 +74,7 @@ class Operation:
 
     def operands(self) -> list[fx.Node]:
         nodes = self.node.all_input_nodes
-        return [node for node in nodes if isinstance(node.meta.get("val"), torch.Tensor)]
+        return [node for node in nodes if isinstance(node.meta.get("val"), torch.Tensor | SYMBOLIC)]
 
 
 def _shares_memory(node: fx.Node, operand: Any) -> bool:
@@ -104,10 +109,18 @@ def written_by(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[
 
 
 def depends_on_values(result: Any) -> bool:
-    """Every size that follows from the inputs' shapes is a plain int, so a symbol does not."""
+    """Whether a shape or a number in it does not follow from the inputs' shapes."""
+    return any(map(has_free_unbacked_symbols, _symbols(result)))
+
+
+def has_symbols(result: Any) -> bool:
+    return bool(_symbols(result))
+
+
+def _symbols(result: Any) -> list[Any]:
     leaves = tree_leaves(result)
     numbers = (n for leaf in leaves for n in (leaf.shape if torch.is_tensor(leaf) else (leaf,)))
-    return any(isinstance(n, torch.SymInt | torch.SymFloat | torch.SymBool) for n in numbers)
+    return [number for number in numbers if isinstance(number, SYMBOLIC)]
 
 
 def live_nodes(graph: fx.Graph) -> list[fx.Node]:
@@ -143,9 +156,15 @@ def decomposition(op: Operation) -> fx.GraphModule | None:
     fakes = [operand.meta["val"] for operand in operands]
     if function is None or depends_on_values(fakes):
         return None
-    blanks = tree_map(lambda t: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype), fakes)
+    is_symbolic = has_symbols(fakes)
+    # Symbols belong to the export's own fake tensors, which also note what is assumed about them.
+    own = detect_fake_mode([*fakes, op.node.meta["val"]]) if is_symbolic else None
+    with own or nullcontext():
+        blanks = tree_map_only(
+            torch.Tensor, lambda t: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype), fakes
+        )
     try:
-        return make_fx(call, _decompositions(), tracing_mode="fake")(*blanks)
+        return make_fx(call, _decompositions(), "symbolic" if is_symbolic else "fake")(*blanks)
     except (RuntimeError, NotImplementedError):
         return None
 
@@ -157,5 +176,5 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
         op: function
         for op, function in decomposition_table.items()
         if isinstance(op, torch._ops.OpOverload)
-        and not aten.knows(op._opname.removesuffix("_"), op._overloadname)
+        and not aten.entry(op._opname.removesuffix("_"), op._overloadname)
     }

@@ -6,6 +6,8 @@ is no operation at all, such as a custom backward, becomes a `MARK` node whose n
 
 import contextlib
 import dataclasses
+import math
+import time
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, cast
@@ -17,7 +19,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from layerkit.interop.exporting import operators
+from layerkit.interop.exporting import operators, recurrence
 
 _LIBRARY = torch.library.Library("layerkit", "FRAGMENT")
 _LIBRARY.define("mark(Tensor(a!)[] targets, Tensor[] inputs, Tensor[] saved) -> ()")
@@ -61,7 +63,9 @@ class Recorder:
       seeds: that of each generator that an operation was given.
     """
 
-    def __init__(self, weights: Iterable[torch.Tensor]) -> None:
+    def __init__(self, weights: Iterable[torch.Tensor], patience: float = math.inf) -> None:
+        """An operation that takes more than `patience` seconds of the CPU ends the export."""
+        self._patience = patience
         self._mode = cast(Any, get_proxy_mode())
         self._tracer = self._mode.tracer
         self._trainable = {id(weight): weight for weight in weights if weight.requires_grad}
@@ -112,7 +116,10 @@ class Recorder:
         before = {id(x): (x, slots[x]) for x in operands if x in slots}
         for earlier in self._earlier_nodes:
             earlier.update({key: pair for key, pair in before.items() if key not in earlier})
-        result = record(op, args, kwargs)
+        start = time.thread_time()
+        result = record(recurrence.STAND_INS.get(op, op), args, kwargs)
+        if time.thread_time() - start > self._patience:
+            raise TimeoutError(f"tracing {op} takes too long")
         if not op._schema.is_mutable:
             # `x.float()` may return `x` itself. The tracer then lets the new node stand for `x`,
             # and under `no_grad` every later use of `x` would lose its gradient.

@@ -18,12 +18,13 @@ from layerkit.interop.exporting.unknowns import Branches, Unknown
 _MOST_NAMES = 4
 # A source with more ways through its branches on unknown values is refused.
 _MOST_RUNS = 8
+STAY_IN_PYTORCH = "Or use torch.compile(source, backend='layerkit'), which runs Python as it is."
 
 
 def draws_in_python(origin: str) -> str:
     return (
         f"the source draws random numbers from {origin}, and every call would get the same ones. "
-        "Draw them with torch.rand or its like, and choose with torch.where."
+        f"Draw them with torch.rand or its like, and choose with torch.where. {STAY_IN_PYTORCH}"
     )
 
 
@@ -33,7 +34,7 @@ def keeps_state(paths: Sequence[str], consequence: str) -> str:
         f"the source's forward changes {names}, and {consequence}. Only parameters and buffers "
         "are carried from call to call. Keep that state in a buffer that holds a tensor from the "
         "start, or pass it in and return it. If it is set only once, call the source before you "
-        "convert it. If it is a cache, empty it first."
+        f"convert it. If it is a cache, empty it first. {STAY_IN_PYTORCH}"
     )
 
 

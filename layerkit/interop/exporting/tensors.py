@@ -7,8 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from layerkit.interop.widths import REMEDY
-
 
 def exact_type(dtype: torch.dtype) -> np.dtype:
     name = str(dtype).removeprefix("torch.")
@@ -35,21 +33,6 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     # NumPy cannot take PyTorch's bfloat16.
     is_narrow = tensor.is_floating_point() and tensor.element_size() < 4
     return np.array((tensor.float() if is_narrow else tensor).numpy(), exact_type(tensor.dtype))
-
-
-def narrowed(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """The array as JAX holds it. Rounding is fine, but a 64-bit value must not wrap or overflow."""
-    if array.dtype.itemsize < 8 or array.dtype == dtype:
-        return array
-    with np.errstate(over="ignore"):
-        result = array.astype(dtype)
-    is_lost = result != array if dtype.kind in "iu" else np.isfinite(array) & ~np.isfinite(result)
-    if is_lost.any():
-        raise ValueError(
-            f"from_torch: {name} holds {array[is_lost].flat[0]}, which does not fit in {dtype}. "
-            f"{REMEDY}"
-        )
-    return result
 
 
 def is_array(value: Any) -> bool:

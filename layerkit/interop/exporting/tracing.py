@@ -3,12 +3,15 @@
 import contextlib
 import dataclasses
 import inspect
+import math
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
+from unittest import mock
 
 import torch
 from torch import nn
+from torch.export import Dim
 
 from layerkit.interop import trees
 from layerkit.interop.exporting import repairs
@@ -21,6 +24,10 @@ from layerkit.interop.exporting.sources import Eager, Instance, blank, labels_of
 Layout = tuple[tuple[int, ...], torch.dtype]
 Result = TypeVar("Result")
 
+# An operation on symbolic sizes takes milliseconds. One that takes this long shows that their
+# formulas have begun to double with each layer, as SwinUNETR's do, and the export would never end.
+_MOST_SYMBOLIC_SECONDS = 2
+
 
 class Signature(NamedTuple):
     """All that an exported graph depends on."""
@@ -32,6 +39,12 @@ class Signature(NamedTuple):
     has_x64: bool
     held_by_arguments: Hashable
     inputs_require_grad: bool = True
+    # The sizes of so many leading axes of each input are only examples.
+    symbolic_axes: int = 0
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(shape for shape, _ in self.inputs)
 
 
 @dataclasses.dataclass
@@ -140,7 +153,13 @@ def export(
         inputs = tuple(torch.empty(shape, dtype=dtype) for shape, dtype in signature.inputs)
         for x in inputs if signature.inputs_require_grad else ():
             x.requires_grad_(x.is_floating_point() or x.is_complex())
-        return torch.export.export(_Holder(instance.module, run), inputs, strict=False)
+        leading = (x.shape[: signature.symbolic_axes] for x in inputs)
+        free = tuple({axis: Dim.AUTO for axis, n in enumerate(shape) if n > 1} for shape in leading)
+        shapes = (free,) if any(free) else None
+        holder = _Holder(instance.module, run)
+        # Nothing here reads a node's stack trace, and taking them is a tenth of the time.
+        with mock.patch.object(torch.fx.config, "do_not_emit_stack_traces", True):
+            return torch.export.export(holder, inputs, dynamic_shapes=shapes, strict=False)
 
 
 def observe(source: Eager, signature: Signature, body: Callable[[Trace], Result]) -> Result:
@@ -172,7 +191,8 @@ def _traced(
     for name, weight in weights.items():
         vars(weight).update(labels[name])
     repairs.prepare(instance.module)
-    with Recorder(weights.values()) as recorder, repairs.TensorAttributes(recorder):
+    patience = _MOST_SYMBOLIC_SECONDS if signature.symbolic_axes else math.inf
+    with Recorder(weights.values(), patience) as recorder, repairs.TensorAttributes(recorder):
         gradients = CustomGradients(recorder, weights, signature.inputs_require_grad)
         with gradients.watching(instance.module):
             yield Trace(source, signature, instance, inputs, recorder, gradients)

@@ -6,27 +6,26 @@ first would double the time, split dropout and norms into parts, and lose `torch
 
 import collections
 import dataclasses
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import torch
 from torch import fx
 
-from layerkit.interop import aten, derivatives
-from layerkit.interop.aten import checks
+from layerkit.interop import aten, steps
 from layerkit.interop.aten.table import Translation
 from layerkit.interop.exporting import gradients, operators, recorder, repairs
 from layerkit.interop.exporting.folding import Folder
+from layerkit.interop.exporting.formulas import SYMBOLIC, Formulas
+from layerkit.interop.exporting.rehearsal import STAY_IN_PYTORCH
 from layerkit.interop.exporting.tensors import exact_type, to_numpy
 from layerkit.interop.program import Instruction, Name, Program, SetData, SetDerivative, Step, Write
+from layerkit.interop.sizes import Layout
 
-_ELEMENT = Translation("getitem", operator.getitem)
-_CONSTANT = Translation("constant", lambda x, *, result: jnp.broadcast_to(x, result.shape))
-_ASSERTION = Translation("assertion", checks.provided)
+# Translations read nothing of these but whether they are given.
+_SETTINGS = torch.dtype | torch.device | torch.layout | torch.memory_format
 # They run a subgraph in another mode. Each maps to the position of that subgraph.
 _REGIONS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
 
@@ -35,9 +34,10 @@ def translate(
     exported: torch.export.ExportedProgram,
     source: torch.nn.Module,
     places: Callable[[str], list[str]],
+    formulas: Formulas,
 ) -> tuple[Program, list[str], list[torch.Tensor]]:
     """The program, the names of the weights that are its first inputs, and its constants."""
-    translator = _Translator()
+    translator = _Translator(formulas)
     weights: dict[str, Name] = {}
     inputs = []
     placeholders: list[Any] = []
@@ -65,6 +65,16 @@ def translate(
     return program, list(weights), translator.constants
 
 
+def translate_graph(module: fx.GraphModule) -> Program:
+    """Of a graph that takes all its tensors as inputs, and has plain sizes."""
+    translator = _Translator(Formulas())
+    inputs = [Name() for _ in module.graph.find_nodes(op="placeholder")]
+    program = translator.subprogram(module, inputs, _Context({}))
+    if translator.unknown:
+        raise NotImplementedError(f"{', '.join(translator.unknown)} has no translation")
+    return program
+
+
 def _scopes(source: torch.nn.Module) -> dict[str, tuple[str, ...]]:
     """From each path in the exported graph to the parts of that module's first name."""
     first = {id(module): name for name, module in source.named_modules()}
@@ -79,8 +89,8 @@ def _complaint(unknown: dict[str, list[str]], places: Callable[[str], list[str]]
     )
     return (
         "from_torch: these operations have no translation. Write them with others in the source. "
-        "Where a shape or a Python number depends on a tensor's values, use a mask.\n  "
-        + "\n  ".join(lines)
+        "Where a shape or a Python number depends on a tensor's values, use a mask. "
+        + "\n  ".join([STAY_IN_PYTORCH, *lines])
     )
 
 
@@ -104,7 +114,8 @@ class _Context:
 
 
 class _Translator:
-    def __init__(self) -> None:
+    def __init__(self, formulas: Formulas) -> None:
+        self.formulas = formulas
         self.steps: list[Instruction] = []
         self.constants: list[torch.Tensor] = []
         self.unknown: dict[str, list[str]] = collections.defaultdict(list)
@@ -112,7 +123,7 @@ class _Translator:
         self.is_random = False
 
     def program(self, inputs: Sequence[Name], outputs: Sequence[Any]) -> Program:
-        return Program(inputs, aten.with_exact_steps(self.steps), outputs, self.is_random)
+        return Program(inputs, self.steps, outputs, self.is_random)
 
     def names_read(self, outputs: Any) -> set[Name]:
         read = [(s.args, s.kwargs) if isinstance(s, Step) else vars(s) for s in self.steps]
@@ -155,7 +166,7 @@ class _Translator:
         for node in assertions if names else ():
             message = f"an assertion of the source fails. {''.join(node.args[1:2])}"
             args = look_up(node.args[0]), names[0], message
-            names[0] = self._step(_ASSERTION, args, {}, outputs[0].meta["val"], _Context({}))
+            names[0] = self._step(steps.ASSERTION, args, {}, outputs[0].meta["val"], _Context({}))
         return names
 
     def _constant(self, value: Any) -> Any:
@@ -164,7 +175,7 @@ class _Translator:
         array = to_numpy(value[tuple(slice(1 if n == 0 else None) for n in value.stride())])
         if array.size > 1 and array.tobytes() == array.ravel()[:1].tobytes() * array.size:
             array = array.ravel()[0]
-        return self._step(_CONSTANT, (array,), {}, value, _Context({}))
+        return self._step(steps.CONSTANT, (array,), {}, value, _Context({}))
 
     def _mark(self, event: Any, targets: Any, inputs: Any, saved: Any, context: _Context) -> None:
         if isinstance(event, repairs.SetData):
@@ -172,28 +183,35 @@ class _Translator:
             return
         backward = event.graph
         if isinstance(backward, fx.GraphModule):
-            count, own = len(targets) + len(saved), _Translator()
-            backward = own.subprogram(backward, count, context)
+            own = _Translator(self.formulas)
+            whole = own.subprogram(backward, [*targets, *saved], context)
+            # A tensor of which it reads only a size need not be kept.
+            read, count = own.names_read(whole.outputs), len(targets)
+            pairs = zip(whole.inputs[count:], _tensors(saved), strict=True)
+            kept = {inner: outer for inner, outer in pairs if inner in read}
+            backward = dataclasses.replace(whole, inputs=[*whole.inputs[:count], *kept])
+            saved = list(kept.values())
             if own.unknown:
                 backward = f"{', '.join(own.unknown)} has no translation"
             self.is_random |= own.is_random
         if isinstance(backward, str):
             reason = gradients.complaint(event.name, backward)
-            function = functools.partial(derivatives.without_derivative, reason)
-            translation, args = Translation("backward", lambda *a: function(*a)), [targets, inputs]
+            results = self._step(steps.NO_BACKWARD, (reason, targets, inputs), {}, None, context)
         else:
-            outputs = {i: targets.index(name) for i, name in enumerate(saved) if name in targets}
-            function = functools.partial(derivatives.with_backward, backward, outputs)
-            translation, args = Translation("backward", function), [targets, inputs, saved]
-        results = self._step(translation, args, {}, None, context)
+            outputs = [targets.index(name) if name in targets else None for name in saved]
+            args = backward, outputs, targets, inputs, saved
+            results = self._step(steps.BACKWARD, args, {}, None, context)
         for index, target in enumerate(targets):
-            value = self._step(_ELEMENT, (results, index), {}, None, context)
+            value = self._step(steps.ELEMENT, (results, index), {}, None, context)
             self.steps.append(SetDerivative(target, value))
 
-    def subprogram(self, module: fx.GraphModule, input_count: int, context: _Context) -> Program:
-        inputs = [Name() for _ in range(input_count)]
+    def subprogram(
+        self, module: fx.GraphModule, operands: Sequence[Any], context: _Context
+    ) -> Program:
+        """Its inputs are the operands that are tensors. A size stands in the program itself."""
+        inputs = [Name() if isinstance(x, Name) else x for x in operands]
         outputs = self.graph(module, inputs, dataclasses.replace(context, scope=()))
-        return self.program(inputs, outputs)
+        return self.program(_tensors(inputs), outputs)
 
     def _node(self, node: fx.Node, look_up: Callable[[fx.Node], Any], context: _Context) -> Any:
         target, result = node.target, node.meta.get("val")
@@ -203,7 +221,7 @@ class _Translator:
             if not isinstance(args[0], Name):
                 return args[0][args[1]]
             # The parts of a split share their base. Other results have memory of their own.
-            return self._step(_ELEMENT, args, {}, None, context, is_view=args[0] in self.views)
+            return self._step(steps.ELEMENT, args, {}, None, context, is_view=args[0] in self.views)
         if target is recorder.MARK:
             return self._mark(node.meta["layerkit"].event, *args, context)  # type: ignore[call-arg]
         if kind in _REGIONS:
@@ -215,12 +233,12 @@ class _Translator:
             return self.graph(body, operands, context)
         if kind == "cond":
             return self._cond(*args, result, context)  # type: ignore[call-arg]
-        if isinstance(result, bool | int | float):
-            return result
         if operators.depends_on_values(result):
             # What follows from the first such operation says nothing new.
             causes = (operators.depends_on_values(n.meta.get("val")) for n in node.all_input_nodes)
             return Name() if any(causes) else self._give_up(target, context)
+        if isinstance(result, bool | int | float | SYMBOLIC):
+            return self.formulas(result)
         if not isinstance(target, torch._ops.OpOverload):
             return self._give_up(target, context)
         return self._operation(node, operators.Operation.of(node), look_up, context)
@@ -238,8 +256,8 @@ class _Translator:
             args, kwargs = _mapped((op.args, op.kwargs), look_up)
             self.is_random |= translation.draws(*op.fake_arguments())
             if translation.updates:
-                return self._updating(translation, args, kwargs, result, context)
-            value = self._step(translation, args, kwargs, result, context, is_view=op.is_view)
+                return self._updating(translation, op, args, kwargs, context)
+            value = self._step(translation, args, kwargs, result, context, op, is_view=op.is_view)
         if op.written is None:
             return value
         self.steps.append(Write(look_up(op.written), value, context.has_gradient))
@@ -252,29 +270,40 @@ class _Translator:
         kwargs: Any,
         result: Any,
         context: _Context,
+        op: operators.Operation | None = None,
         *,
         is_view: bool = False,
     ) -> Name:
         shapes = _mapped_tensors(
-            result, lambda t: jax.ShapeDtypeStruct(t.shape, exact_type(t.dtype))
+            result, lambda t: Layout(tuple(map(self.formulas, t.shape)), exact_type(t.dtype))
         )
         # A list of views cannot be written to, so its parts are detached one by one.
         is_split = is_view and isinstance(shapes, list)
-        has_gradient = context.has_gradient or is_split or (translation is _ELEMENT and not is_view)
-        step = Step(Name(), translation, args, kwargs, shapes, is_view, has_gradient, context.scope)
+        has_gradient = (
+            context.has_gradient or is_split or (translation is steps.ELEMENT and not is_view)
+        )
+        operation = f"{op.name}.{op.overload}" if op else translation.name
+        call = operation, translation, tuple(args), kwargs
+        step = Step(Name(), *call, shapes, is_view, has_gradient, context.scope)
         self.steps.append(step)
         if is_view:
             self.views.add(step.name)
         return step.name
 
     def _updating(
-        self, translation: Translation, args: Any, kwargs: Any, result: Any, context: _Context
+        self,
+        translation: Translation,
+        op: operators.Operation,
+        args: Any,
+        kwargs: Any,
+        context: _Context,
     ) -> Name:
         """A norm writes to its running statistics, though its schema does not say so."""
         positions = translation.updates(*args) if translation.updates else ()
-        both = self._step(translation, args, kwargs, (result, *[None] * len(positions)), context)
+        results = op.node.meta.get("val"), *[None] * len(positions)
+        both = self._step(translation, args, kwargs, results, context, op)
         output, *updates = (
-            self._step(_ELEMENT, (both, index), {}, None, context)
+            self._step(steps.ELEMENT, (both, index), {}, None, context)
             for index in range(1 + len(positions))
         )
         for position, update in zip(positions, updates, strict=True):
@@ -296,21 +325,21 @@ class _Translator:
     ) -> Name:
         branches = []
         for body in (true, false):
-            branch = _Translator()
+            branch = _Translator(self.formulas)
             branch.unknown = self.unknown
-            branches.append(branch.subprogram(body, len(operands), context))
+            branches.append(branch.subprogram(body, operands, context))
             self.is_random |= branch.is_random
-        translation = Translation("cond", functools.partial(_either, *branches))
-        return self._step(translation, (condition, operands), {}, result, context)
+        return self._step(
+            steps.COND, (*branches, condition, _tensors(operands)), {}, result, context
+        )
 
     def _give_up(self, op: Any, context: _Context) -> Name:
         self.unknown[context.origin or str(op)].append(".".join(context.scope))
         return Name()
 
 
-def _either(true: Program, false: Program, condition: Any, operands: Any, *, key: Any) -> Any:
-    branches = (lambda branch=branch: branch(operands, key)[0] for branch in (true, false))
-    return jax.lax.cond(jnp.reshape(condition, ()), *branches)
+def _tensors(operands: Sequence[Any]) -> list[Name]:
+    return [x for x in operands if isinstance(x, Name)]
 
 
 def _mapped(tree: Any, look_up: Callable[[fx.Node], Any]) -> Any:
@@ -319,7 +348,9 @@ def _mapped(tree: Any, look_up: Callable[[fx.Node], Any]) -> Any:
         return (list if isinstance(tree, list) else tuple)(_mapped(x, look_up) for x in tree)
     if isinstance(tree, dict):
         return {key: _mapped(value, look_up) for key, value in tree.items()}
-    return look_up(tree) if isinstance(tree, fx.Node) else tree
+    if isinstance(tree, fx.Node):
+        return look_up(tree)
+    return str(tree) if isinstance(tree, _SETTINGS) else tree
 
 
 def _mapped_tensors(result: Any, function: Callable[[torch.Tensor], Any]) -> Any:
