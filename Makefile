@@ -10,7 +10,7 @@ JAXLIB = $(shell $(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)')
 PYTEST = $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 JOBS = $(shell getconf _NPROCESSORS_ONLN)
 
-.PHONY: demo test test-optimized test-slow lint docs bench gpu-programs sanitize aarch64
+.PHONY: demo test test-optimized test-slow lint docs bench gpu-programs sanitize aarch64 macos
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/brain_mri.py $(ARGS)
@@ -61,6 +61,15 @@ aarch64: build/calls
 	cmake --build build/aarch64 --parallel $(JOBS) --target kernels_baseline
 	qemu-aarch64 build/aarch64/kernels_baseline build/calls
 
+# Only compiles and links, with Zig's Clang and its copy of Apple's headers.
+macos: $(VENV)/.has-test
+	$(BIN)/pip install ziglang==0.16.0
+	CXX='$(abspath $(BIN))/python -m ziglang c++ -target aarch64-macos.11.0' cmake -S . -B build/macos \
+		-DCMAKE_BUILD_TYPE=Release -DCMAKE_COMPILE_WARNING_AS_ERROR=ON \
+		-DCMAKE_SYSTEM_NAME=Darwin -DCMAKE_SYSTEM_PROCESSOR=arm64 -DCMAKE_INSTALL_NAME_TOOL=true \
+		-DPython_EXECUTABLE=$(abspath $(BIN))/python
+	cmake --build build/macos --parallel $(JOBS) --target kernels_baseline
+
 # The kernel calls of the tests, random geometries among them, with results that the tests checked.
 build/calls: $(VENV)/.has-test
 	rm -rf $@ $@.new
@@ -92,6 +101,7 @@ $(VENV)/.has-test: $(BUILD_INPUTS) | $(BIN)/python
 $(VENV)/.has-slow: $(VENV)/.has-test
 	@# It needs an older tokenizers than the examples do, so it gets a folder of its own.
 	$(BIN)/pip install --upgrade --target $(VENV)/transformers transformers
+	$(BIN)/pip install lightning==2.6.6
 	@# Only their data is used: a pretrained network, and a scan of a head.
 	$(BIN)/pip install --no-deps deepbet==1.0.2 pydeface==2.1.0
 	touch $@

@@ -14,7 +14,9 @@ nav:
       - install.md
       - accelerate.md
       - freeze.md
+      - torch-compile.md
       - from-pytorch.md
+      - saved-models.md
       - from-flax.md
       - from-theano.md
   - Guide:

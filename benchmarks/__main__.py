@@ -1,6 +1,6 @@
 """Prints the table of ratios. Each `bench_*.py` beside this file gives its `ROWS`.
 
-`python -m benchmarks networks`, `faithfulness` and `bursts` print tables of their own.
+`python -m benchmarks networks`, `startup`, `faithfulness` and `bursts` print tables of their own.
 """
 
 import argparse
@@ -37,7 +37,7 @@ def describe_machine() -> str:
 
 
 def main() -> None:
-    if sys.argv[1:2] in (["networks"], ["faithfulness"], ["bursts"]):
+    if sys.argv[1:2] in (["networks"], ["startup"], ["faithfulness"], ["bursts"]):
         # Each needs packages or downloads that the other tables do not.
         importlib.import_module(f"benchmarks.{sys.argv[1]}").main(sys.argv[2:])
         return

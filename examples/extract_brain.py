@@ -1,69 +1,62 @@
-"""Strips the skull from a T1 scan with a pretrained PyTorch network, run by `from_torch`.
+"""Strips the skull from a T1 scan with pretrained PyTorch networks, and without PyTorch.
+
+The first run converts the networks and saves them. Later runs need only those files.
 
 The networks and their preprocessing are deepbet's (Fisch et al. 2024, MIT licence), which ships
 them as TorchScript. The default scan is the head that ships with PyDeface (MIT licence), an
 average of real T1 scans. Only their data is used:
 
     pip install --no-deps deepbet==1.0.2 pydeface==2.1.0
-
-The same job then runs in PyTorch, to compare the masks, the times and the memory.
 """
 
 import argparse
+import functools
 import importlib.metadata
-import multiprocessing
-import resource
-import sys
-import time
-import timeit
 import zlib
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import matplotlib.pyplot as plt
 import nibabel
 import numpy as np
-import psutil
-import torch
 from nibabel import orientations
 from nibabel.filebasedimages import ImageFileError
 from nibabel.spatialimages import HeaderDataError, SpatialImage
 from scipy import ndimage
-from tqdm import tqdm
 
 # One network finds the brain in a coarse copy of the scan. The other outlines it in a fine crop.
 COARSE, FINE = 128, 256
 MARGIN = 0.1
-
-Network = Callable[[np.ndarray], np.ndarray]
-
-
-class Outcome(NamedTuple):
-    mask: np.ndarray
-    # Of the fine network: its first call, with any conversion and compilation, and a later one.
-    first_seconds: float
-    seconds: float
-    network_bytes: int
-    # With the libraries themselves. layerkit's process holds both JAX and PyTorch.
-    process_bytes: int
 
 
 def packaged(package: str, path: str) -> str:
     return str(importlib.metadata.distribution(package).locate_file(path))
 
 
-def in_layerkit(script: torch.nn.Module, example: np.ndarray) -> Network:
-    # Imported here, so that JAX does not count towards PyTorch's memory.
-    from layerkit.interop import from_torch
+def original(name: str) -> Any:
+    """Each library is imported only where it is used, since that takes seconds."""
+    import torch
 
-    model = from_torch(script, example)
-    return lambda x: np.asarray(model(x))
+    return torch.jit.load(packaged("deepbet", f"data/models/{name}.pt"), "cpu").eval()
 
 
-def in_pytorch(script: torch.nn.Module, example: np.ndarray) -> Network:
-    return torch.inference_mode()(lambda x: script(torch.from_numpy(x)).numpy())
+def in_layerkit(folder: Path, name: str, x: np.ndarray) -> np.ndarray:
+    from layerkit.interop import from_torch, load, save
+
+    path = folder / f"{name}.safetensors"
+    if not path.exists():
+        print(f"Converting {name} into {path}", flush=True)
+        folder.mkdir(parents=True, exist_ok=True)
+        save(from_torch(original(name), x), path)
+    return np.asarray(load(path)(x))
+
+
+def in_pytorch(name: str, x: np.ndarray) -> np.ndarray:
+    import torch
+
+    with torch.inference_mode():
+        return original(name)(torch.from_numpy(x)).numpy()
 
 
 def resampled(volume: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -98,48 +91,18 @@ def box_around(mask: np.ndarray, shape: tuple[int, ...]) -> tuple[slice, ...]:
     return tuple(box)
 
 
-def extract(t1: np.ndarray, convert: Callable[..., Network]) -> Outcome:
-    """`t1`'s axes point right, forward and up."""
-    finder, outliner = (
-        torch.jit.load(packaged("deepbet", f"data/models/{name}.pt"), "cpu").eval()
-        for name in ("bbox_model", "model")
-    )
+def extract(t1: np.ndarray, run: Callable[[str, np.ndarray], np.ndarray]) -> np.ndarray:
+    """The mask. `t1`'s axes point right, forward and up, and `run` applies a network by name."""
     coarse = resampled(t1, (COARSE,) * 3)
     low, high = map(float, np.quantile(coarse, [0.005, 0.995]))
     if low == high:
         raise ValueError("it is blank")
-    x = as_input(coarse, low, high)
-    box = box_around(largest_part(convert(finder, x)(x)[0, 1] > 0.5), t1.shape)
-
-    x = as_input(resampled(t1[box], (FINE,) * 3), low, high)
-    start = time.perf_counter()
-    network = convert(outliner, x)
-    brain = network(x)[0, 1] > 0.5
-    first_seconds = time.perf_counter() - start
-    seconds = min(timeit.repeat(lambda: network(x), number=1, repeat=2))
-
+    found = run("bbox_model", as_input(coarse, low, high))[0, 1] > 0.5
+    box = box_around(largest_part(found), t1.shape)
+    brain = run("model", as_input(resampled(t1[box], (FINE,) * 3), low, high))[0, 1] > 0.5
     mask = np.zeros(t1.shape, bool)
     mask[box] = ndimage.binary_fill_holes(largest_part(resampled(brain, t1[box].shape)))
-    unit = 1 if sys.platform == "darwin" else 1024
-    process_bytes = unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return Outcome(mask, first_seconds, seconds, peak_growth(lambda: network(x)), process_bytes)
-
-
-def peak_growth(call: Callable[[], object]) -> int:
-    """The most bytes that a call adds to the resident memory."""
-    process = psutil.Process()
-    before = peak = process.memory_info().rss
-    with ThreadPoolExecutor(1) as thread:
-        running = thread.submit(call)
-        while not wait([running], timeout=0.002).done:
-            peak = max(peak, process.memory_info().rss)
-    return max(peak, process.memory_info().rss) - before
-
-
-def in_own_process(t1: np.ndarray, convert: Callable[..., Network]) -> Outcome:
-    """So that each library's peak memory is its own."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(extract, t1, convert).result()
+    return mask
 
 
 def read_scan(path: str) -> tuple[np.ndarray, SpatialImage]:
@@ -181,32 +144,26 @@ def draw(t1: np.ndarray, mask: np.ndarray, scan: SpatialImage, path: Path) -> No
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--scan", help="a T1 of a whole head, as NIfTI")
-    parser.add_argument("--output", type=Path, default=Path("brain"), help="a folder")
+    add = parser.add_argument
+    add("--scan", help="a T1 of a whole head, as NIfTI")
+    add("--output", type=Path, default=Path("brain"), help="a folder for the mask")
+    add("--networks", type=Path, default=Path("brain/networks"), help="a folder for the networks")
+    add("--in-pytorch", action="store_true", help="run the original networks, to compare")
     options = parser.parse_args()
+    run = in_pytorch if options.in_pytorch else functools.partial(in_layerkit, options.networks)
     try:
-        packaged("deepbet", "")
         path = options.scan or packaged("pydeface", "pydeface/data/mean_reg2mean.nii.gz")
         t1, scan = read_scan(path)
-        libraries = tqdm([in_layerkit, in_pytorch], "Extracting", unit="library")
-        ours, theirs = (in_own_process(t1, convert) for convert in libraries)
-    except importlib.metadata.PackageNotFoundError as error:
-        parser.error(f"{error.name} is missing. Run: pip install --no-deps {error.name}")
+        mask = extract(t1, run)
+    except ModuleNotFoundError as error:
+        alone = "" if error.name == "torch" else " --no-deps"
+        parser.error(f"{error.name} is missing. Run: pip install{alone} {error.name}")
     except (OSError, EOFError, ValueError, zlib.error, ImageFileError, HeaderDataError) as error:
-        parser.error(f"cannot use {path}: {error}.")
+        parser.error(f"cannot find the brain in {path}: {error}")
 
     options.output.mkdir(parents=True, exist_ok=True)
-    nibabel.save(mask_image(ours.mask, scan), options.output / "mask.nii.gz")
-    draw(t1, ours.mask, scan, options.output / "mask.png")
-    for name, outcome in (("layerkit", ours), ("PyTorch", theirs)):
-        print(
-            f"{name}: the network takes {outcome.seconds:.2f} s and at most "
-            f"{outcome.network_bytes / 1e6:.0f} MB. Its first call took "
-            f"{outcome.first_seconds:.1f} s, and the whole process at most "
-            f"{outcome.process_bytes / 1e6:.0f} MB"
-        )
-    dice = 2 * (ours.mask & theirs.mask).sum() / (ours.mask.sum() + theirs.mask.sum())
-    print(f"Dice against PyTorch's mask: {dice:.6f}")
+    nibabel.save(mask_image(mask, scan), options.output / "mask.nii.gz")
+    draw(t1, mask, scan, options.output / "mask.png")
     print(f"Wrote mask.nii.gz and mask.png to {options.output}")
 
 

@@ -1,14 +1,14 @@
 """Times whole networks, accelerated or frozen: two in stock Flax, and fifteen from PyTorch.
 
-Four tables: the networks beside the peers, a channels-first U-Net beside its channels-last
-twin, the time that tracing takes, and the peak of memory.
+Five tables: the networks beside the peers, `torch.compile` beside `from_torch`, a channels-first
+U-Net beside its channels-last twin, the time that tracing takes, and the peak of memory.
 """
 
 import argparse
 from collections.abc import Sequence
 
 from benchmarks.__main__ import describe_machine
-from benchmarks.networks import comparison, layouts, memory, tracing
+from benchmarks.networks import comparison, compiled, layouts, memory, tracing
 from benchmarks.timing import ROUNDS
 
 
@@ -24,5 +24,5 @@ def main(argv: Sequence[str] | None = None) -> None:
     options = parser.parse_args(argv)
 
     print(describe_machine())
-    for measurement in (comparison, layouts, tracing, memory):
+    for measurement in (comparison, compiled, layouts, tracing, memory):
         measurement.print_table(options)

@@ -70,7 +70,7 @@ def _measure(row, network, training, options):
     """The least seconds of our contenders and of the peers, and the wait for our first result."""
     shape, width = network.small if options.small else network.full
     (x,) = normal(shape)
-    source, output_shape = _source(network, x, width)
+    source, output_shape = source_of(network, x, width)
     weights = normal(output_shape, seed=1)[0] if training else None
 
     if network.in_jax is None:
@@ -101,7 +101,7 @@ def _measure(row, network, training, options):
 
 
 @torch.no_grad()
-def _source(network, x, width):
+def source_of(network, x, width):
     """The PyTorch model and its output's shape. Its norms do something, as after training."""
     torch.manual_seed(0)
     model = network.in_torch(x.shape if network.fixes_size else x.shape[1], width)

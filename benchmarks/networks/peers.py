@@ -27,7 +27,7 @@ def builders(model, x, weights):
     if x.ndim in CHANNELS_LAST:
         formats["PyTorch channels-last"] = CHANNELS_LAST[x.ndim]
     found = {
-        name: functools.partial(_pytorch, model, x, weights, memory_format)
+        name: functools.partial(in_pytorch, model, x, weights, memory_format)
         for name, memory_format in formats.items()
     }
     if weights is None:
@@ -37,12 +37,14 @@ def builders(model, x, weights):
     return found
 
 
-def _pytorch(model, x, weights, memory_format):
+def in_pytorch(model, x, weights, memory_format=torch.contiguous_format, *, backend=None):
     def tensor(array):
         value = torch.tensor(array)
         return value.clone(memory_format=memory_format) if value.ndim > 2 else value
 
     model = copy.deepcopy(model).to(memory_format=memory_format).train(weights is not None)
+    if backend:
+        model.compile(backend=backend)
     x = tensor(x)
     if weights is None:
         return Contender(torch.inference_mode()(lambda: model(x)), lambda y: Results(y.numpy()))

@@ -1,7 +1,7 @@
 """The brain extraction example: its files on a phantom, and the whole job on a real head."""
 
 import importlib.metadata
-import re
+import os
 import subprocess
 import sys
 
@@ -9,11 +9,8 @@ import nibabel
 import numpy as np
 import pytest
 
-from tests.support import ROOT
-
-pytest.importorskip("torch")
-
 from examples import extract_brain
+from tests.support import ROOT
 
 
 def test_the_mask_lies_on_the_scans_own_grid(tmp_path):
@@ -49,10 +46,18 @@ def test_a_real_head(tmp_path):
         importlib.metadata.version("deepbet"), importlib.metadata.version("pydeface")
     except importlib.metadata.PackageNotFoundError as error:
         pytest.skip(f"{error.name} is not installed")
-    command = [sys.executable, ROOT / "examples" / "extract_brain.py", "--output", tmp_path]
-    printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    assert float(re.search(r"Dice.*: (.*)", printed)[1]) >= 0.999
-    mask = nibabel.load(tmp_path / "mask.nii.gz")
+
+    def masked(name, *options, **environment):
+        script, folder = ROOT / "examples" / "extract_brain.py", tmp_path / name
+        command = [sys.executable, script, "--output", folder, *options]
+        subprocess.run(command, check=True, cwd=tmp_path, env=os.environ | environment)
+        return nibabel.load(folder / "mask.nii.gz")
+
+    first, theirs = masked("first").get_fdata(), masked("pytorch", "--in-pytorch").get_fdata()
+    assert 2 * (first * theirs).sum() / (first.sum() + theirs.sum()) >= 0.999
+    (tmp_path / "torch.py").write_text("raise ImportError('torch is not installed')")
+    mask = masked("later", PYTHONPATH=str(tmp_path))
+    assert np.array_equal(mask.get_fdata(), first)
     litres = mask.get_fdata().sum() * np.prod(mask.header.get_zooms()) / 1e6
     assert 1.0 < litres < 2.2
-    assert (tmp_path / "mask.png").read_bytes().startswith(b"\x89PNG")
+    assert (tmp_path / "later" / "mask.png").read_bytes().startswith(b"\x89PNG")
