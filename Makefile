@@ -64,7 +64,8 @@ aarch64: build/calls
 # Only compiles and links, with Zig's Clang and its copy of Apple's headers.
 macos: $(VENV)/.has-test
 	$(BIN)/pip install ziglang==0.16.0
-	CXX='$(abspath $(BIN))/python -m ziglang c++ -target aarch64-macos.11.0' cmake -S . -B build/macos \
+	cmake -S . -B build/macos \
+		-DCMAKE_CXX_COMPILER='$(abspath $(BIN))/python;-m;ziglang;c++;-target;aarch64-macos.11.0' \
 		-DCMAKE_BUILD_TYPE=Release -DCMAKE_COMPILE_WARNING_AS_ERROR=ON \
 		-DCMAKE_SYSTEM_NAME=Darwin -DCMAKE_SYSTEM_PROCESSOR=arm64 -DCMAKE_INSTALL_NAME_TOOL=true \
 		-DPython_EXECUTABLE=$(abspath $(BIN))/python

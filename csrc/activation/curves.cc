@@ -66,7 +66,7 @@ struct Relu6 {
   }
   template <typename V>
   static LAYERKIT_INLINE V slope(const V& z) {
-    return each([](Vec v) { return (v > 0) & (v < 6) ? splat(1) : Vec{}; }, z);
+    return each([](Vec v) { return ((v > 0) & (v < 6)) ? splat(1) : Vec{}; }, z);
   }
 };
 
