@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 
@@ -49,9 +50,17 @@ def _select(name, monkeypatch):
     return "native"
 
 
+@functools.lru_cache(maxsize=1)
+def _enter(folder):
+    """Each folder of tests starts without the programs of the last, which add up to 5 GB."""
+    jax.clear_caches()
+    gc.unfreeze()
+
+
 @pytest.fixture(autouse=True, scope="module")
-def _freeze_garbage():
+def _tidy_memory(request):
     """Or else every garbage collection walks all that earlier files traced."""
+    _enter(request.path.parent)
     gc.collect()
     gc.freeze()
 

@@ -88,7 +88,7 @@ def restore(path, like):
 
 def test_every_module_is_listed():
     names = {case.split("-")[0] for case in MODULES} | WITHOUT_VARIABLES
-    assert names == set(layerkit.__all__) - {"accelerate"} == set(linen.__all__)
+    assert names == set(layerkit.__all__) - {"accelerate", "freeze"} == set(linen.__all__)
 
 
 @pytest.mark.parametrize("flavour", ["nnx", "linen"])

@@ -66,7 +66,11 @@ def test_the_cpu_has_the_features_that_linux_reports():
         ("activate", {"activaton": "silu"}, r"activaton is not one of \(activation, "),
         ("conv", {"input_activation": "mish"}, "input_activation is 'mish'"),
         ("conv", {"has_residuals": True}, "has_residuals is not one of .*has_residual"),
-        ("recurrent_forward", {"cell": "mgu"}, "cell is 'mgu', and not one of .*lstm"),
+        (
+            "recurrent_forward",
+            {"cell": "mgu", "both_directions": 0},
+            "cell is 'mgu', and not one of .*lstm",
+        ),
         ("conv_plan", {"of": "pool"}, "of is 'pool', and not one of .*conv_kernel_grad"),
     ],
 )
@@ -144,6 +148,7 @@ def test_torch_is_never_imported():
     assert python("-c", code).strip() == "False"
 
 
+@pytest.mark.slow
 def test_array_of_more_than_4_gib():
     size, channels = 410, 16
     # Pages that are only read take no memory, and no time to fill.

@@ -178,6 +178,48 @@ def test_a_write_to_an_input_reaches_the_caller():
     assert_same_job(nn.Sequential(nn.LeakyReLU(0.1, inplace=True), nn.Linear(3, 3)), job)
 
 
+@pytest.mark.parametrize(
+    "other", [lambda x: x[1], lambda x: x.contiguous().mul_(2), lambda x: x.mul_(2)]
+)
+def test_an_input_with_gaps_in_its_memory(other):
+    warnings.filterwarnings("ignore", "layerkit leaves")
+
+    def job(model):
+        hidden = torch.randn(5, 6, requires_grad=True) * 1
+        results = model(hidden[:, :3])
+        sum(y.sum() for y in results).backward()
+        return results, hidden
+
+    assert_same_job(Calling(lambda m, x: (other(x), m.layer(x)), layer=nn.Linear(3, 3)), job)
+
+
+def test_a_write_to_an_input_that_overlaps_another():
+    def job(model):
+        memory = torch.arange(9.0).numpy()
+        return model(*(torch.from_numpy(part).view(2, 3) for part in (memory[:6], memory[3:])))
+
+    net = Calling(lambda m, a, b: m.layer(a.mul_(2) + b), layer=nn.Linear(3, 3))
+    with pytest.warns(RuntimeWarning, match="shares its memory"):
+        assert_same_job(net, job)
+
+
+def test_an_unused_result_with_an_infinite_slope():
+    def forward(self, x):
+        return (y := self.layer(x)), F.layer_norm(y.square().sqrt().log(), [3])
+
+    def job(model):
+        model(torch.zeros(2, 3))[0].sum().backward()
+
+    assert_same_job(Calling(forward, layer=nn.Linear(3, 3, bias=False)), job)
+
+
+def test_sparse_gradients_stay_sparse():
+    net = nn.Sequential(nn.Embedding(5, 3, sparse=True), nn.Linear(3, 2))
+    with pytest.warns(RuntimeWarning, match="sparse gradients"):
+        compiled(net)(torch.tensor([1, 4])).sum().backward()
+    assert net[0].weight.grad.is_sparse
+
+
 def test_an_input_that_changes_before_the_backward_pass_raises():
     x = torch.randn(2, 3)
     y = compiled(nn.Sequential(nn.Linear(3, 3)))(x)
@@ -224,8 +266,9 @@ class Reversal(torch.autograd.Function):
     [
         lambda m, x: m.layer(Reversal.apply(m.layer(x))),
         lambda m, x: checkpoint(m.layer, x, use_reentrant=False).tanh(),
+        lambda m, x: m.layer(x) * m.layer.bias.data,
     ],
-    ids=["a custom backward", "checkpointing"],
+    ids=["a custom backward", "checkpointing", "data"],
 )
 def test_autograds_own_constructs(calls, forward):
     assert_same_job(Calling(forward, layer=nn.Linear(3, 3)), backward((2, 3)))

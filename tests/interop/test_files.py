@@ -2,6 +2,7 @@
 
 import collections
 import json
+import math
 import os
 import pickle
 import subprocess
@@ -133,6 +134,14 @@ def _telling_symbols_apart(self, x):
     return self.layer(x) * (2 if type(x.shape[1]) is int else 3)
 
 
+def _telling_long_ones_apart(self, x):
+    return self.layer(x) * (2 if isinstance(x.shape[1], int) and x.shape[1] > 6 else 3)
+
+
+def _by_a_share(self, x):
+    return self.layer(x)[:, : math.ceil(x.shape[1] * 0.1 * 3)]
+
+
 def _rounding_a_table(self, x):
     return self.layer(x) + (torch.linspace(0, 1, x.shape[1]) * 3).floor()[:, None]
 
@@ -140,6 +149,8 @@ def _rounding_a_table(self, x):
 SEQUENCES = {
     "a table of positions": _with_table,
     "a slice of the whole batch": lambda m, x: m.layer(x)[:, 0],
+    "a max pool": lambda m, x: F.max_pool1d(m.layer(x).mT, 2, ceil_mode=True),
+    "one row of a table": lambda m, x: m.layer(x) + torch.arange(x.shape[1])[None, :1, None],
     "a custom backward": lambda m, x: Reversal.apply(m.layer(x)).tanh(),
     "a branch on values": lambda m, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, [m.layer(x)]),
     "a decomposition": lambda m, x: torch.addcdiv(m.layer(x), x, x.exp()).diff(dim=1),
@@ -147,6 +158,7 @@ SEQUENCES = {
 }
 
 
+@pytest.mark.filterwarnings("error:save")
 @pytest.mark.parametrize("name", SEQUENCES)
 def test_programs_hold_for_other_lengths(name, tmp_path):
     net = Calling(SEQUENCES[name], layer=nn.Linear(4, 4))
@@ -164,7 +176,10 @@ def test_recurrent_layers_and_attention_hold_for_other_lengths(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:save")
-@pytest.mark.parametrize("forward", [_by_size, _telling_symbols_apart, _rounding_a_table])
+@pytest.mark.parametrize(
+    "forward",
+    [_by_size, _telling_symbols_apart, _telling_long_ones_apart, _rounding_a_table, _by_a_share],
+)
 def test_a_program_is_never_used_where_it_does_not_hold(forward, tmp_path):
     net = Calling(forward, layer=nn.Linear(4, 4))
     model, (short, long) = from_torch(net, torch.ones(2, 5, 4)), normal((2, 5, 4), (2, 9, 4))
@@ -179,14 +194,14 @@ def test_a_program_is_never_used_where_it_does_not_hold(forward, tmp_path):
 
 def test_a_file_that_holds_for_one_length_says_so_and_takes_any_batch(tmp_path):
     net = Calling(_telling_symbols_apart, layer=nn.Linear(4, 4))
-    with pytest.warns(RuntimeWarning, match=r"takes only \(2, 5, 4\)"):
+    with pytest.warns(RuntimeWarning, match=r"fixes the axes \[1\] of \(2, 5, 4\)"):
         model = reopened(net, tmp_path, torch.ones(2, 5, 4))
     assert_same_output(model, net, normal((7, 5, 4)))
 
 
 def test_a_symbolic_export_that_would_not_end_is_given_up(tmp_path, monkeypatch):
     monkeypatch.setattr("layerkit.interop.exporting.tracing._MOST_SYMBOLIC_SECONDS", -1)
-    with pytest.warns(RuntimeWarning, match="symbolic"):
+    with pytest.warns(RuntimeWarning, match="fixes the axes"):
         model = reopened(net := nn.Linear(4, 4), tmp_path, torch.ones(2, 4))
     assert_same_output(model, net, normal((2, 4)))
 

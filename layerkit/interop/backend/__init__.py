@@ -1,7 +1,7 @@
 """`torch.compile(net, backend="layerkit")`, which PyTorch finds through an entry point.
 
 PyTorch keeps the parameters, the optimiser and all Python control flow. Each graph that it captures
-runs through the translation of `from_torch`, and its backward through `jax.vjp`.
+runs through the translation of `from_torch`, and its backward through JAX's.
 """
 
 import collections

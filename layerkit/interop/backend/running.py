@@ -26,19 +26,19 @@ class Runner:
         self._differentiable = [i for i, y in enumerate(traced.outputs) if y.sources]
         # For each residual, the input that it is, or None if the forward pass stores it.
         self._origins: list[int | None] = []
-        inputs = [
+        self._inputs = inputs = [
             jax.ShapeDtypeStruct(as_stored(x, order).shape, jax_type(x.dtype))
             for x, order in zip(traced.blanks, traced.orders, strict=True)
         ]
         seed = jax.ShapeDtypeStruct((2,), np.uint32) if traced.program.is_random else None
         # Both passes are traced now, while an error can still leave the graph to PyTorch.
-        self._forward, self._backward = jax.jit(self._forward_pass), jax.jit(self._backward_pass)
+        self._forward = jax.jit(self._forward_pass)
+        self._backward = jax.jit(self._backward_pass, static_argnums=0)
         self._types, residuals = self._forward.eval_shape(inputs, seed)
         if self._moving:
             kept = [inputs[i] for i in self._origins if i is not None]
-            self._backward.eval_shape(
-                residuals, kept, [self._types[i] for i in self._differentiable]
-            )
+            cotangents = [self._types[i] for i in self._differentiable]
+            self._backward.eval_shape(tuple(self._differentiable), residuals, kept, cotangents)
 
     def _compute(self, arrays: Sequence[jax.Array], seed: jax.Array | None) -> list[jax.Array]:
         key = None if seed is None else jax.random.wrap_key_data(seed, impl="threefry2x32")
@@ -57,18 +57,28 @@ class Runner:
             outputs = compute([given.get(i, x) for i, x in enumerate(arrays)], seed)
             return [outputs[i] for i in self._differentiable], outputs
 
-        _, pullback, outputs = jax.vjp(of_moving, *(arrays[i] for i in self._moving), has_aux=True)
-        leaves, self._pullback = jax.tree.flatten(pullback)
+        _, linear, outputs = jax.linearize(
+            of_moving, *(arrays[i] for i in self._moving), has_aux=True
+        )
+        leaves, self._linear = jax.tree.flatten(linear)
         places = {id(x): i for i, x in enumerate(arrays) if i not in self._traced.written}
         stored = {id(x): x for x in leaves if id(x) not in places}
         self._origins = [places.get(id(x)) for x in leaves]
         self._stored_at = [list(stored).index(id(x)) for x in leaves if id(x) in stored]
         return outputs, list(stored.values())
 
-    def _backward_pass(self, residuals: Any, kept: Any, cotangents: Any) -> Any:
+    def _backward_pass(
+        self, used: Sequence[int], residuals: Any, kept: Any, cotangents: Any
+    ) -> Any:
+        """Zeros for the outputs that are not `used` would turn an infinite slope into NaN."""
         stored, inputs = (residuals[i] for i in self._stored_at), iter(kept)
         leaves = [next(stored if origin is None else inputs) for origin in self._origins]
-        return jax.tree.unflatten(self._pullback, leaves)(cotangents)
+
+        def of_used(*tangents: jax.Array) -> list[jax.Array]:
+            results = jax.tree.unflatten(self._linear, leaves)(*tangents)
+            return [results[self._differentiable.index(i)] for i in used]
+
+        return jax.linear_transpose(of_used, *(self._inputs[i] for i in self._moving))(cotangents)
 
     def __call__(self, *inputs: Any) -> list[Any]:
         traced, tensors = self._traced, [x for x in inputs if isinstance(x, torch.Tensor)]
@@ -115,20 +125,13 @@ class Runner:
         kept = [
             lend(x, traced.orders[i]) for i, x in zip(origins, context.saved_tensors, strict=False)
         ]
-        cotangents = [
-            np.zeros(self._types[i].shape, self._types[i].dtype)
-            if gradients[i] is None
-            else lend(gradients[i].to_dense(), None)
-            for i in self._differentiable
-        ]
-        arrays = jax.block_until_ready(self._backward(context.residuals, kept, cotangents))
+        used = tuple(i for i in self._differentiable if gradients[i] is not None)
+        cotangents = [lend(gradients[i].to_dense(), None) for i in used]
+        arrays = jax.block_until_ready(self._backward(used, context.residuals, kept, cotangents))
         found = adopt(arrays, [*context.residuals, *kept, *cotangents])
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             context.residuals = None
-        used = (
-            y.sources for y, dy in zip(traced.outputs, gradients, strict=True) if dy is not None
-        )
-        reached = frozenset().union(*used)
+        reached = frozenset().union(*(traced.outputs[i].sources for i in used))
         by_input = {i: x for i, x in zip(self._moving, found, strict=True) if i in reached}
         return [
             as_meant(by_input[i], order) if i in by_input else None
@@ -160,8 +163,11 @@ class _Node(torch.autograd.Function):
 
 def _check_apart(tensors: Sequence[torch.Tensor], written: Sequence[int]) -> None:
     """The program takes each input for a tensor of its own."""
-    starts = [x.untyped_storage().data_ptr() for x in tensors] if written else []
-    if any(starts.count(starts[index]) > 1 for index in written):
+    storages = [x.untyped_storage() for x in tensors] if written else []
+    starts = np.array([each.data_ptr() for each in storages], np.uint64)
+    ends = starts + np.array([each.nbytes() for each in storages], np.uint64)
+    overlaps = (starts[list(written), None] < ends) & (starts < ends[list(written), None])
+    if (overlaps.sum(1) > 1).any():
         raise NeedsPyTorchError("it writes to an input that shares its memory with another")
 
 

@@ -23,6 +23,8 @@ from layerkit.interop.sizes import Sizes
 
 # A graph with none of these, such as a loss, gains less than its compilation costs.
 _LAYERS = re.compile(r"conv|linear|matmul|mm$|einsum|attention|norm|pool|lstm|gru|rnn|transformer")
+# The position of the argument `sparse`.
+_SPARSE_FLAGS = {"embedding": 4, "embedding_bag": 5, "_embedding_bag": 5}
 
 
 def has_layers(graph: fx.GraphModule) -> bool:
@@ -105,9 +107,9 @@ def trace(graph: fx.GraphModule, inputs: Sequence[Any]) -> Traced:
         traced = Traced(list(map(_blank, tensors)), list(map(memory_order, tensors)))
 
         def run(*leaves: torch.Tensor) -> list[torch.Tensor]:
-            # Autograd lets a graph write to a tensor that has a history, but not to a leaf.
             own = [
-                x if real.is_leaf else x.clone() for x, real in zip(leaves, tensors, strict=True)
+                x if real.is_leaf else _with_history(x)
+                for x, real in zip(leaves, tensors, strict=True)
             ]
             histories, each = [x.grad_fn for x in own], iter(own)
             with Recorder([]) as recorder, repairs.TensorAttributes(recorder):
@@ -141,12 +143,20 @@ def trace(graph: fx.GraphModule, inputs: Sequence[Any]) -> Traced:
     return traced
 
 
+def _with_history(leaf: torch.Tensor) -> torch.Tensor:
+    """Autograd lets a graph write to a copy, but not to a leaf. A copy would close any gaps in
+    memory, and so change which results are views."""
+    return leaf.clone() if is_dense(leaf) else leaf.view_as(leaf)
+
+
 class _Inliner(fx.Interpreter):
-    """Runs a checkpointed part as any other, since only Inductor knows what to do with one."""
+    """Replaces what only Inductor knows how to run: a checkpointed part, and `tensor.data`."""
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target is torch.ops.higher_order.tag_activation_checkpoint:
             return _Inliner(args[0]).run(*args[1:])
+        if target is torch._C._autograd._get_data_attr:
+            return args[0].detach()
         return super().call_function(target, args, kwargs)
 
 
@@ -166,6 +176,9 @@ def _check_steps(program: Program) -> None:
     for step in (step for step in program.steps if isinstance(step, Step)):
         if step.translation is steps.NO_BACKWARD:
             raise NotImplementedError(step.args[0])
+        place = _SPARSE_FLAGS.get(step.translation.name)
+        if place and step.has_gradient and any(step.args[place : place + 1]):
+            raise NotImplementedError("an embedding has sparse gradients")
         for result in jax.tree.leaves(step.result):
             if result.dtype == np.float64 or result.dtype.kind == "c":
                 raise NotImplementedError(f"it computes in {result.dtype}")

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import re
 import threading
+import warnings
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
@@ -132,12 +133,22 @@ class Exporter:
                 for signature in (signature._replace(modes=each, **now) for signature in met):
                     self._generalizer.cover(signature, found[_form_of(signature)])
             calls = [general for some in found.values() for general in some]
+            example = self._example._replace(modes=modes, **now)
+            fixed = self._generalizer.fixed_axes(example, found[_form_of(example)])
         if not any(general.modes == modes for general in calls):
-            call = self._call(self._example._replace(modes=modes, **now))
+            call = self._call(example)
             raise call if isinstance(call, Exception) else ValueError(f"from_torch: {call.refusal}")
         self._activations.update(*(general.call.leaves for general in calls))
         for general in calls:
             self.check(general.call)
+        if fixed:
+            warnings.warn(
+                f"save: the model takes more sizes than the file will, since PyTorch's export "
+                f"fixes the axes {fixed} of {', '.join(map(str, example.shapes))}. Call the module "
+                "once with each shape that you need, before save.",
+                RuntimeWarning,
+                stacklevel=4,
+            )
         return calls
 
     def _call(self, signature: Signature) -> Call | Exception:

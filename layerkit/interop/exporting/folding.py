@@ -3,6 +3,7 @@
 Models compare and bucket such values, as in `arange(1 / 14, 1, 1 / 14)`, so the last bit matters.
 """
 
+import math
 import operator
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -78,7 +79,11 @@ def _can_fold(node: fx.Node) -> bool:
         return False
     if not results or not all(map(torch.is_tensor, results)) or operators.has_symbols(results):
         return False
-    return all(x.layout == torch.strided and x.nbytes <= _MOST_BYTES for x in results)
+    # `nbytes` raises if the strides are symbolic.
+    return all(
+        x.layout == torch.strided and math.prod(x.shape) * x.element_size() <= _MOST_BYTES
+        for x in results
+    )
 
 
 def _written_memory(node: fx.Node) -> list[Any]:

@@ -38,6 +38,12 @@ _CLASSES = {
     "sqrt": "OpaqueUnaryFn_sqrt",
 }
 _OPERATORS = {kind: name for name, kinds in _CLASSES.items() for kind in kinds.split()}
+_STEPWISE = {"floor", "ceil", "trunc", "round", "==", "!=", "<", "<=", ">", ">="}
+
+
+def _is_exact(number: Any) -> bool:
+    """SymPy joins the factors of `size * 0.1 * 3`, which then rounds otherwise than in Python."""
+    return (float(number) * 2**20).is_integer()
 
 
 class Formulas:
@@ -93,5 +99,7 @@ class Formulas:
         if expression not in self._known:
             if (operator := _OPERATORS.get(type(expression).__name__)) is None:
                 raise NotImplementedError(f"the size {expression} has no formula")
+            if operator in _STEPWISE and not all(map(_is_exact, expression.atoms(sympy.Float))):
+                raise NotImplementedError(f"the size {expression} depends on rounding")
             self._known[expression] = Formula(operator, tuple(map(self._convert, expression.args)))
         return self._known[expression]

@@ -15,12 +15,12 @@ from layerkit.interop.program import Instruction, Name, Program, Step
 from layerkit.interop.sizes import Shapes
 
 
-def agrees(general: General, plain: Call) -> bool:
-    """Whether both do the same with the inputs and the weights, at the example's sizes."""
-    own = general.call.at(general.example)
+def agrees(general: General, plain: Call, shapes: Shapes) -> bool:
+    """Whether both do the same with the inputs and the weights, at `plain`'s shapes."""
+    own = general.call.at(shapes)
     fields = "weight_names", "results", "assigned_names", "switched", "refusal"
     return (
-        general.admits(general.example)
+        general.admits(shapes)
         and all(getattr(own, name) == getattr(plain, name) for name in fields)
         and list(_work(own.program)) == list(_work(plain.program))
         and _rounded_tables(own.program) <= _rounded_tables(plain.program)
@@ -90,6 +90,28 @@ def _rounded_tables(program: Program) -> int:
     return count
 
 
+def axes_of(shapes: Shapes) -> list[tuple[int, int]]:
+    """Each axis with its size. Inputs that share both are taken to change together."""
+    return list(dict.fromkeys(pair for shape in shapes for pair in enumerate(shape)))
+
+
+def resized(shapes: Shapes, axis: int, old: int, new: int) -> Shapes:
+    return tuple(
+        tuple(new if pair == (axis, old) else pair[1] for pair in enumerate(shape))
+        for shape in shapes
+    )
+
+
+def distant(general: General) -> Shapes:
+    """Shapes that it admits, with each axis that is free far longer, and if it may be, odd."""
+    shapes = general.example
+    for axis, size in sorted(axes_of(shapes), reverse=True):
+        sizes = (*range(3 * size | 1, 4 * size + 64, 2), 4 * size, 2 * size)
+        candidates = (resized(shapes, axis, size, new) for new in sizes)
+        shapes = next(filter(general.admits, candidates), shapes)
+    return shapes
+
+
 def neighbours(general: General, *, has_free_volume: bool) -> Iterator[Shapes]:
     """Shapes that users will pass too, but that an export sets apart from its example's.
 
@@ -99,11 +121,7 @@ def neighbours(general: General, *, has_free_volume: bool) -> Iterator[Shapes]:
     example = general.example
     first = example[0] if example else ()
     for axis, size in enumerate(first[:2]):
-        shares = [shape[axis : axis + 1] == (size,) for shape in example]
-        yield tuple(
-            (*shape[:axis], 2 if size == 1 else 1, *shape[axis + 1 :]) if is_shared else shape
-            for shape, is_shared in zip(example, shares, strict=True)
-        )
+        yield resized(example, axis, size, 2 if size == 1 else 1)
     if len(first) > 2 and has_free_volume:
         yield tuple(
             (*shape[:2], *(2 * n for n in shape[2:])) if shape[2:] == first[2:] else shape

@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from layerkit.interop import aten
-from layerkit.interop.exporting import recurrence
+from layerkit.interop.exporting import stand_ins
 from layerkit.interop.exporting.formulas import SYMBOLIC
 
 # A translation is told the type of its result, and JAX has no use for the rest.
@@ -48,7 +48,7 @@ class Operation:
 
     @classmethod
     def of(cls, node: fx.Node) -> "Operation":
-        target: Any = recurrence.ORIGINALS.get(node.target, node.target)
+        target: Any = stand_ins.ORIGINALS.get(node.target, node.target)
         schema = target._schema
         given = dict(zip((a.name for a in schema.arguments), node.args, strict=False)) | node.kwargs
         args, kwargs = [], {}

@@ -19,7 +19,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from layerkit.interop.exporting import operators, recurrence
+from layerkit.interop.exporting import operators, stand_ins
 
 _LIBRARY = torch.library.Library("layerkit", "FRAGMENT")
 _LIBRARY.define("mark(Tensor(a!)[] targets, Tensor[] inputs, Tensor[] saved) -> ()")
@@ -117,7 +117,7 @@ class Recorder:
         for earlier in self._earlier_nodes:
             earlier.update({key: pair for key, pair in before.items() if key not in earlier})
         start = time.thread_time()
-        result = record(recurrence.STAND_INS.get(op, op), args, kwargs)
+        result = record(stand_ins.STAND_INS.get(op, op), args, kwargs)
         if time.thread_time() - start > self._patience:
             raise TimeoutError(f"tracing {op} takes too long")
         if not op._schema.is_mutable:

@@ -3,8 +3,7 @@
 import contextlib
 import logging
 import sys
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from layerkit.interop.calls import Call, General
@@ -31,7 +30,12 @@ class Generalizer:
             with _quietly():
                 call, formulas = self._export(signature._replace(symbolic_axes=axes))
                 general = _as_general(signature, formulas.guards(), call)
-                return general if generalizing.agrees(general, plain) else None
+            if not generalizing.agrees(general, plain, signature.shapes):
+                return None
+            if (far := generalizing.distant(general)) == signature.shapes:
+                return general
+            other = self._plain(signature.with_shapes(far))
+            return general if other and generalizing.agrees(general, other.at(far), far) else None
         except TimeoutError:
             self._too_slow.add(axes)
         except Exception:
@@ -44,28 +48,30 @@ class Generalizer:
         shapes = signature.shapes
         if any(general.admits(shapes) for general in found):
             return
-        try:
-            with _quietly():
-                plain, _ = self._export(signature)
-        except Exception:
-            return
-        if plain.refusal:
+        if (plain := self._plain(signature)) is None:
             return
         free = self.general(signature, plain.at(shapes))
-        if not (free or found):
-            warnings.warn(
-                f"save: the source does not export with symbolic sizes, so apart from the batch "
-                f"the file takes only {', '.join(map(str, shapes))} and the shapes of earlier "
-                "calls. Call the module once with each shape that you need, before save.",
-                RuntimeWarning,
-                stacklevel=5,
-            )
         general = free or self.general(signature, plain.at(shapes), axes=1)
         found.append(general := general or _as_general(signature, Formulas(shapes).guards(), plain))
         for other in generalizing.neighbours(general, has_free_volume=bool(free)) if reach else ():
-            types = (dtype for _, dtype in signature.inputs)
-            inputs = tuple(zip(other, types, strict=True))
-            self.cover(signature._replace(inputs=inputs), found, reach - 1)
+            self.cover(signature.with_shapes(other), found, reach - 1)
+
+    def fixed_axes(self, signature: Signature, found: Sequence[General]) -> list[int]:
+        """Those along which the source takes larger inputs, and none of these calls does."""
+        fixed = []
+        for axis, size in generalizing.axes_of(signature.shapes):
+            # A neighbour has twice the size, so that one would prove nothing.
+            larger = generalizing.resized(signature.shapes, axis, size, 3 * size)
+            is_held = any(general.admits(larger) for general in found)
+            if not is_held and self._plain(signature.with_shapes(larger)):
+                fixed.append(axis)
+        return fixed
+
+    def _plain(self, signature: Signature) -> Call | None:
+        with contextlib.suppress(Exception), _quietly():
+            call, _ = self._export(signature)
+            return None if call.refusal else call
+        return None
 
 
 @contextlib.contextmanager

@@ -46,6 +46,10 @@ class Signature(NamedTuple):
     def shapes(self) -> tuple[tuple[int, ...], ...]:
         return tuple(shape for shape, _ in self.inputs)
 
+    def with_shapes(self, shapes: Sequence[tuple[int, ...]]) -> "Signature":
+        types = (dtype for _, dtype in self.inputs)
+        return self._replace(inputs=tuple(zip(shapes, types, strict=True)))
+
 
 @dataclasses.dataclass
 class Trace:
