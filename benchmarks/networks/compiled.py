@@ -37,7 +37,7 @@ def _measure(row, network, training, options):
     weights = normal(output_shape, seed=1)[0] if training else None
     compiled = peers.in_pytorch(source, x, weights, backend="layerkit")
     converted = steps.contender(from_torch(source, x), x, weights, channel_axis=1)
-    contenders = {"from_torch": converted, "torch.compile": compiled}
+    contenders = {"torch.compile": compiled, "from_torch": converted}
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "layerkit leaves")
         start = time.perf_counter()

@@ -43,15 +43,14 @@ def in_pytorch(model, x, weights, memory_format=torch.contiguous_format, *, back
         return value.clone(memory_format=memory_format) if value.ndim > 2 else value
 
     model = copy.deepcopy(model).to(memory_format=memory_format).train(weights is not None)
-    if backend:
-        model.compile(backend=backend)
+    call = torch.compile(model, backend=backend) if backend else model
     x = tensor(x)
     if weights is None:
-        return Contender(torch.inference_mode()(lambda: model(x)), lambda y: Results(y.numpy()))
+        return Contender(torch.inference_mode()(lambda: call(x)), lambda y: Results(y.numpy()))
     weights, parameters = tensor(weights), dict(model.named_parameters())
 
     def step():
-        output = model(x)
+        output = call(x)
         loss = (output * weights).sum()
         return output, torch.autograd.grad(loss, parameters.values(), materialize_grads=True)
 

@@ -12,6 +12,7 @@ from torch import nn  # noqa: E402
 from torch.nn import functional as F  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
+from layerkit._core.native import Library  # noqa: E402
 from layerkit.interop.backend.running import Runner  # noqa: E402
 from tests.interop.comparison import Calling, randomised  # noqa: E402
 
@@ -97,6 +98,17 @@ def test_a_transformer(calls):
         nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True), backward((2, 5, 8))
     )
     assert calls
+
+
+def test_attention_is_one_kernel_under_no_grad(monkeypatch):
+    def forward(self, x):
+        return (self.layer(x) @ x.mT / 2).softmax(-1) @ x
+
+    kernels, call = [], Library.call
+    monkeypatch.setattr(Library, "call", lambda *a, **k: kernels.append(a[1]) or call(*a, **k))
+    job = torch.no_grad()(lambda model: model(torch.randn(2, 19, 8)))
+    assert_same_job(Calling(forward, layer=nn.Linear(8, 8)), job)
+    assert any("attention" in name for name in kernels)
 
 
 def test_branches_and_python_state_stay_in_python(calls):

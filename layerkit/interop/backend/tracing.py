@@ -18,7 +18,7 @@ from layerkit.interop.exporting.gradients import CustomGradients
 from layerkit.interop.exporting.operators import memory_of
 from layerkit.interop.exporting.recorder import Recorder
 from layerkit.interop.exporting.translation import translate_graph
-from layerkit.interop.program import Program, Step
+from layerkit.interop.program import Program, Step, Write
 from layerkit.interop.sizes import Sizes
 
 # A graph with none of these, such as a loss, gains less than its compilation costs.
@@ -139,6 +139,8 @@ def trace(graph: fx.GraphModule, inputs: Sequence[Any]) -> Traced:
         )
     traced.program = translate_graph(module).at(Sizes())
     _check_steps(traced.program)
+    if not any(y.sources for y in traced.outputs):
+        traced.program = _unstopped(traced.program)
     traced.blanks = [x.to("meta") for x in traced.blanks]
     return traced
 
@@ -182,6 +184,15 @@ def _check_steps(program: Program) -> None:
         for result in jax.tree.leaves(step.result):
             if result.dtype == np.float64 or result.dtype.kind == "c":
                 raise NotImplementedError(f"it computes in {result.dtype}")
+
+
+def _unstopped(program: Program) -> Program:
+    """Where nothing is differentiated, a `stop_gradient` after each step would only bar fusion."""
+    instructions = [
+        dataclasses.replace(each, has_gradient=True) if isinstance(each, Step | Write) else each
+        for each in program.steps
+    ]
+    return dataclasses.replace(program, steps=instructions)
 
 
 def _blank(x: torch.Tensor) -> torch.Tensor:
