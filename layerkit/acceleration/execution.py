@@ -13,6 +13,7 @@ from jax.extend import core
 
 from layerkit._core import versions
 from layerkit._core.garbage import uncollected
+from layerkit._core.recent import Recent
 from layerkit._graph.equations import WALKER
 from layerkit._graph.graph import Graph, Node, Value
 from layerkit._graph.tracing import body_parameters
@@ -21,7 +22,7 @@ from layerkit.acceleration import calls, staging, state
 from layerkit.acceleration.rewriting import Rewriter
 
 # Each holds a compiled program, and the equations that it was made from.
-_MOST_PROGRAMS = 64
+_PROGRAMS = Recent[Hashable, Callable[..., list[jax.Array]]]()
 # Custom derivatives call each other without end. Programs are compared up to this order.
 _DERIVATIVES_COMPARED = 2
 
@@ -105,19 +106,12 @@ def _compiled(graph: Graph, given: dict[Value, Any]) -> list[jax.Array]:
     is_transformed = any(isinstance(array, jax.core.Tracer) for array in arrays)
     settings = tuple(map(os.environ.get, ("LAYERKIT_IMPLEMENTATION", "LAYERKIT_INSTRUCTION_SET")))
     key = _fingerprint(graph, _DERIVATIVES_COMPARED if is_transformed else 0), settings
-    return _program(_Keyed(key, graph))(*arrays)
+    return _PROGRAMS.get(key, lambda: _program(graph))(*arrays)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Keyed:
-    key: Hashable
-    graph: Graph = dataclasses.field(compare=False)
-
-
-@functools.lru_cache(maxsize=_MOST_PROGRAMS)
-def _program(keyed: _Keyed) -> Callable[..., list[jax.Array]]:
+def _program(graph: Graph) -> Callable[..., list[jax.Array]]:
     def accelerated(*arrays: jax.Array) -> list[jax.Array]:
-        return list(map(as_array, Rewriter().run(keyed.graph, arrays)))
+        return list(map(as_array, Rewriter().run(graph, arrays)))
 
     return jax.jit(accelerated)
 

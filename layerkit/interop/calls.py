@@ -14,9 +14,6 @@ from layerkit.interop import derivatives, steps, trees, widths
 from layerkit.interop.program import Program, Step
 from layerkit.interop.sizes import Formula, Shapes, Sizes
 
-# A module keeps so many calls, each with its compiled program.
-MOST_CACHED_CALLS = 64
-
 
 @dataclasses.dataclass(frozen=True)
 class Call:

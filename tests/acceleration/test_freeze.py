@@ -20,7 +20,6 @@ from flax import linen as nn
 from flax import nnx
 
 from layerkit import LSTM, accelerate, freeze
-from layerkit.acceleration import freezing
 from layerkit.conv3d import conv3d, conv_transpose3d, sliding_window
 from layerkit.interop import from_torch
 from tests.core.hlo import kernel_calls
@@ -224,12 +223,12 @@ def test_it_traces_once_for_each_shape_and_static_value():
 
 
 def test_shapes_share_their_weights_and_old_programs_go(monkeypatch):
-    monkeypatch.setattr(freezing, "_MOST_PROGRAMS", 3)
+    monkeypatch.setattr("layerkit._core.recent.MOST_KEPT", 3)
     frozen = freeze(lambda x: conv3d(x, KERNEL, precision="highest"))
     for width in range(5, 10):
         frozen(X[:, :, :, :width])
     gc.collect()
-    programs = frozen._programs.values()
+    programs = [frozen._programs.get(key, None) for key in frozen._programs]
     assert len(programs) == 3
     assert len({tuple(map(id, program.constants)) for program in programs}) == 1
 

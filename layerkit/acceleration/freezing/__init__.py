@@ -1,6 +1,5 @@
 """`freeze`: a model for inference, with all that depends on its weights alone done once."""
 
-import collections
 import contextlib
 import sys
 import threading
@@ -14,11 +13,11 @@ from flax import errors
 
 from layerkit._core.capture import is_nnx
 from layerkit._core.ordering import order_of, restore_order
+from layerkit._core.recent import Recent
 from layerkit.acceleration import torch_modules
 from layerkit.acceleration.freezing import folding, references
 from layerkit.acceleration.freezing.snapshot import Snapshot
 
-_MOST_PROGRAMS = 64
 _CHANGES_STATE = (
     "freeze: the model changes its own state, as batch norm and dropout do in training mode. "
     "Put it in inference mode, as with model.eval(), and freeze it again. To train it, use "
@@ -71,7 +70,7 @@ class Frozen:
 
     def __init__(self, model: Callable[..., Any]) -> None:
         self._snapshot = Snapshot(model)
-        self._programs = collections.OrderedDict[Hashable, _Program]()
+        self._programs = Recent[Hashable, _Program]()
         # Programs for several shapes share the constants that come out equal.
         self._constants = weakref.WeakValueDictionary[Hashable, jax.Array]()
         self._lock = threading.RLock()
@@ -92,17 +91,12 @@ class Frozen:
         order = order_of((args, kwargs))
         key = tree, tuple(map(_describe, leaves)), repr(order), jax.config.read("jax_enable_x64")
         with self._lock:
-            if key not in self._programs:
-                with jax.core.eval_context():
-                    self._programs[key] = self._compile(tree, leaves, order)
-                if len(self._programs) > _MOST_PROGRAMS:
-                    self._programs.popitem(last=False)
-            self._programs.move_to_end(key)
-            program = self._programs[key]
+            program = self._programs.get(key, lambda: self._compile(tree, leaves, order))
         if any(isinstance(array, jax.core.Tracer) for array in arrays):
             arrays = _without_gradient(arrays)
         return program.finish(program.run(program.constants, arrays))
 
+    @jax.core.eval_context()
     def _compile(self, tree: Any, leaves: Sequence[Any], order: Any) -> _Program:
         model, finishers = self._snapshot.model, []
         self._snapshot.check_unchanged()

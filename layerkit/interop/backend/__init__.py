@@ -4,7 +4,6 @@ PyTorch keeps the parameters, the optimiser and all Python control flow. Each gr
 runs through the translation of `from_torch`, and its backward through JAX's.
 """
 
-import collections
 import warnings
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -15,9 +14,9 @@ from torch import fx
 from torch.autograd import forward_ad
 
 from layerkit._core.garbage import uncollected
+from layerkit._core.recent import Recent
 from layerkit.interop.backend import tracing
 from layerkit.interop.backend.running import NeedsPyTorchError, Runner
-from layerkit.interop.calls import MOST_CACHED_CALLS
 from layerkit.interop.exporting.exporter import EXPORTING
 
 # PyTorch would end a graph at each LSTM, GRU or RNN, and it has no such setting for one backend.
@@ -41,7 +40,7 @@ class _Compiled:
 
     def __init__(self, graph: fx.GraphModule) -> None:
         self._graph, self._places = graph, tracing.places_of_numbers(graph)
-        self._runners = collections.OrderedDict[Hashable, Runner | str]()
+        self._runners = Recent[Hashable, Runner | str]()
         self._numbers: set[Hashable] = set()
         self._reasons: set[str] = set()
 
@@ -71,11 +70,7 @@ class _Compiled:
             return "a Python float in it keeps changing. Hold that in a buffer"
         self._numbers.add(numbers)
         key = torch.is_grad_enabled(), *map(tracing.describe, inputs)
-        # Taking it out and putting it back leaves the least recently used one first.
-        found = self._runners[key] = self._runners.pop(key, "") or self._translate(inputs)
-        if len(self._runners) > MOST_CACHED_CALLS:
-            self._runners.popitem(last=False)
-        return found
+        return self._runners.get(key, lambda: self._translate(inputs))
 
     def _translate(self, inputs: Sequence[Any]) -> Runner | str:
         try:

@@ -1,7 +1,6 @@
 """Exports and translates a source for each mode and shape that it is called with."""
 
 import collections
-import contextlib
 import functools
 import re
 import threading
@@ -12,8 +11,9 @@ from typing import Any
 import torch
 
 from layerkit._core.garbage import uncollected
+from layerkit._core.recent import Recent
 from layerkit.interop import trees, widths
-from layerkit.interop.calls import MOST_CACHED_CALLS, Call, General, as_input
+from layerkit.interop.calls import Call, General, as_input
 from layerkit.interop.exporting import capturing, generalizing
 from layerkit.interop.exporting.formulas import Formulas
 from layerkit.interop.exporting.input_types import InputTypes, type_now
@@ -55,17 +55,14 @@ class Exporter:
         self.tensors, self.modules = list(source.tensors), list(source.modes)
         self.aliases = aliases
         self._source, self._input_types = source, InputTypes(example)
-        self._calls = collections.OrderedDict[Signature, Call | Exception]()
-        self._forms = collections.OrderedDict[Signature, _Form]()
+        self._calls = Recent[Signature, Call | Exception]()
+        self._forms = Recent[Signature, _Form]()
         self._generalizer = Generalizer(self._export_with_formulas)
         self._example: Signature | None = None
         self._activations: set[str] = set()
 
     def __deepcopy__(self, memo: Any) -> "Exporter":
         return self
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {name: collections.OrderedDict() for name in ("_calls", "_forms")}
 
     def __repr__(self) -> str:
         return f"Exporter({type(self._source.module).__name__})"
@@ -126,7 +123,7 @@ class Exporter:
         """For these modes, training and eval mode: the example's call, and each that is cached."""
         assert self._example
         with EXPORTING:
-            met = [self._example, *(s for s, call in self._calls.items() if type(call) is Call)]
+            met = [self._example, *(s for s in self._calls if type(self._call(s)) is Call)]
             now: dict[str, Any] = {"weights": self._layouts(weights), "has_x64": widths.has_x64()}
             found: dict[Signature, list[General]] = collections.defaultdict(list)
             for each in dict.fromkeys([modes, (True,) * len(modes), (False,) * len(modes)]):
@@ -153,19 +150,15 @@ class Exporter:
 
     def _call(self, signature: Signature) -> Call | Exception:
         """PyTorch's refusal is kept too, so that booleans for a scan are not tried every time."""
-        if (call := self._calls.get(signature)) is None:
+
+        def make() -> Call | Exception:
             with EXPORTING, uncollected():
-                if (call := self._calls.get(signature)) is None:
-                    call = self._calls[signature] = self._new_call(signature)
-                for cache in (self._calls, self._forms):
-                    if len(cache) > MOST_CACHED_CALLS:
-                        cache.popitem(last=False)
-        with contextlib.suppress(KeyError):
-            self._calls.move_to_end(signature)
-        return call
+                return self._new_call(signature)
+
+        return self._calls.get(signature, make)
 
     def _new_call(self, signature: Signature) -> Call | Exception:
-        shapes, form = signature.shapes, self._forms.setdefault(_form_of(signature), _Form())
+        shapes, form = signature.shapes, self._forms.get(_form_of(signature), _Form)
         if general := next((each for each in form.general if each.admits(shapes)), None):
             return general.call.at(shapes)
         if isinstance(call := self._export(signature), Exception):

@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from layerkit._core.recent import Recent
 from layerkit.interop import trees
-from layerkit.interop.calls import MOST_CACHED_CALLS, Call, General, argument_name, as_input
+from layerkit.interop.calls import Call, General, argument_name, as_input
 from layerkit.interop.files import serving
 from layerkit.interop.files.encoding import Decoder, as_type
 from layerkit.interop.sizes import Shapes
@@ -34,8 +35,7 @@ class Stored:
             for general in [Decoder(constants).general((), data)]
             for modes in data["modes"]
         ]
-        calls = [general.call for general in self._general]
-        self._call = functools.lru_cache(MOST_CACHED_CALLS)(lambda i, shapes: calls[i].at(shapes))
+        self._calls = Recent[tuple[int, Shapes], Call]()
 
     def __deepcopy__(self, memo: Any) -> "Stored":
         return self
@@ -92,7 +92,10 @@ class Stored:
                 fitting.append((general, shapes := tuple(x.shape for x in inputs)))
                 if general.admits(shapes):
                     types = map(jax.dtypes.canonicalize_dtype, general.types)
-                    return self._call(index, shapes), list(map(as_input, slots, inputs, types))
+                    call = self._calls.get(
+                        (index, shapes), functools.partial(general.call.at, shapes)
+                    )
+                    return call, list(map(as_input, slots, inputs, types))
         raise self._misfit(list(alike.values()), fitting, arrays)
 
     def _in_modes(self, modes: tuple[bool, ...]) -> dict[int, General]:
