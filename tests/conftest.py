@@ -1,6 +1,8 @@
 import functools
 import gc
 import os
+import resource
+import sys
 
 import jax
 import pytest
@@ -51,16 +53,18 @@ def _select(name, monkeypatch):
 
 
 @functools.lru_cache(maxsize=1)
-def _enter(folder):
-    """Each folder of tests starts without the programs of the last, which add up to 5 GB."""
+def _drop_programs(peak):
+    """Runs whenever the peak has risen. Compiled programs would add up to 6 GB."""
     jax.clear_caches()
     gc.unfreeze()
 
 
 @pytest.fixture(autouse=True, scope="module")
-def _tidy_memory(request):
+def _tidy_memory():
     """Or else every garbage collection walks all that earlier files traced."""
-    _enter(request.path.parent)
+    unit = 1 if sys.platform == "darwin" else 1024
+    if (peak := unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss) > 2.2e9:
+        _drop_programs(peak // 50e6)
     gc.collect()
     gc.freeze()
 

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
 import jax
@@ -25,8 +25,8 @@ class Recent(Generic[Key, Program]):
     def __reduce__(self) -> Any:
         return Recent, ()
 
-    def __iter__(self) -> Iterator[Key]:
-        return iter(list(self._programs))
+    def items(self) -> list[tuple[Key, Program]]:
+        return list(self._programs.items())
 
     def get(self, key: Key, make: Callable[[], Program]) -> Program:
         if (program := self._programs.get(key)) is not None:

@@ -45,7 +45,7 @@ def network():
 
 def compiled(frozen, *arrays):
     frozen(*arrays)
-    program = next(reversed(frozen._programs.values()))
+    program = frozen._programs.items()[-1][1]
     return program.run.lower(program.constants, list(arrays)).compile().as_text()
 
 
@@ -228,7 +228,7 @@ def test_shapes_share_their_weights_and_old_programs_go(monkeypatch):
     for width in range(5, 10):
         frozen(X[:, :, :, :width])
     gc.collect()
-    programs = [frozen._programs.get(key, None) for key in frozen._programs]
+    programs = [program for _, program in frozen._programs.items()]
     assert len(programs) == 3
     assert len({tuple(map(id, program.constants)) for program in programs}) == 1
 
@@ -250,7 +250,7 @@ def test_packed_weights_serve_vmap_and_data_that_is_not_finite(strides, instruct
 def test_a_mask_that_is_only_a_broadcast_is_not_stored():
     frozen = freeze(lambda x: x * jnp.tri(500) + jnp.broadcast_to(KERNEL.ravel()[:1], (500, 500)))
     assert_close(frozen(np.ones((500, 500))), np.tri(500) + KERNEL.flat[0])
-    (program,) = frozen._programs.values()
+    ((_, program),) = frozen._programs.items()
     assert sum(each.size for each in program.constants) < 1000
 
 

@@ -157,7 +157,7 @@ class _Inliner(fx.Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target is torch.ops.higher_order.tag_activation_checkpoint:
             return _Inliner(args[0]).run(*args[1:])
-        if target is torch._C._autograd._get_data_attr:
+        if target is torch._C._autograd._get_data_attr:  # type: ignore[attr-defined]
             return args[0].detach()
         return super().call_function(target, args, kwargs)
 

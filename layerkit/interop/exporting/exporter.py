@@ -123,7 +123,7 @@ class Exporter:
         """For these modes, training and eval mode: the example's call, and each that is cached."""
         assert self._example
         with EXPORTING:
-            met = [self._example, *(s for s in self._calls if type(self._call(s)) is Call)]
+            met = [self._example, *(s for s, call in self._calls.items() if type(call) is Call)]
             now: dict[str, Any] = {"weights": self._layouts(weights), "has_x64": widths.has_x64()}
             found: dict[Signature, list[General]] = collections.defaultdict(list)
             for each in dict.fromkeys([modes, (True,) * len(modes), (False,) * len(modes)]):
