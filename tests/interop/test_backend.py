@@ -378,8 +378,10 @@ def test_lightning(calls, tmp_path):
             return torch.optim.SGD(self.parameters(), 0.1)
 
     data = torch.utils.data.TensorDataset(torch.randn(10, 2, 6, 6, 6), torch.arange(10) % 3)
-    ours, theirs = Task(net := classifier()), Task(copy.deepcopy(net))
-    for task in (compiled(ours), theirs):
+    ours = classifier()
+    theirs = copy.deepcopy(ours)
+    # PyTorch cannot capture `self.log` for any backend, so the task itself is not compiled.
+    for task in (Task(compiled(ours)), Task(theirs)):
         options = {"logger": False, "enable_progress_bar": False, "default_root_dir": tmp_path}
         lightning.Trainer(max_epochs=2, **options).fit(task, torch.utils.data.DataLoader(data, 4))
     assert_same(ours.state_dict(), theirs.state_dict())

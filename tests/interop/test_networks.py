@@ -56,6 +56,9 @@ def test_training_step(case):
     name, net, inputs, model = case
     model, net = nnx.clone(model), copy.deepcopy(net).train()
     model.train()
+    if name == "ResNet18":
+        # Its last norms see eight values. PyTorch's float32 then errs by 6e-5, as ours does.
+        net, inputs = net.double(), [x.astype(np.float64) for x in inputs]
     if name not in WITH_FLIPS:
         comparison.assert_matches(net, *inputs, model=model)
         return
