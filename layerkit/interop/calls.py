@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -99,6 +100,12 @@ class General(NamedTuple):
     def admits(self, shapes: Shapes) -> bool:
         has_ranks = list(map(len, shapes)) == list(map(len, self.example))
         return has_ranks and Sizes(shapes).satisfy(self.guards)
+
+
+def is_array(value: Any) -> bool:
+    """A tensor counts too. There can be none unless torch has been imported."""
+    tensor = getattr(sys.modules.get("torch"), "Tensor", np.ndarray)
+    return isinstance(value, (jax.Array, np.ndarray, tensor))
 
 
 def as_input(slot: trees.Slot, array: Any, dtype: np.dtype) -> jax.Array:

@@ -163,7 +163,9 @@ class _Node(torch.autograd.Function):
 
 def _check_apart(tensors: Sequence[torch.Tensor], written: Sequence[int]) -> None:
     """The program takes each input for a tensor of its own."""
-    storages = [x.untyped_storage() for x in tensors] if written else []
+    if not written:
+        return
+    storages = [x.untyped_storage() for x in tensors]
     starts = np.array([each.data_ptr() for each in storages], np.uint64)
     ends = starts + np.array([each.nbytes() for each in storages], np.uint64)
     overlaps = (starts[list(written), None] < ends) & (starts < ends[list(written), None])

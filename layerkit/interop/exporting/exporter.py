@@ -13,7 +13,7 @@ import torch
 from layerkit._core.garbage import uncollected
 from layerkit._core.recent import Recent
 from layerkit.interop import trees, widths
-from layerkit.interop.calls import Call, General, as_input
+from layerkit.interop.calls import Call, General, as_input, is_array
 from layerkit.interop.exporting import capturing, generalizing
 from layerkit.interop.exporting.formulas import Formulas
 from layerkit.interop.exporting.input_types import InputTypes, type_now
@@ -21,7 +21,7 @@ from layerkit.interop.exporting.python_state import Snapshot
 from layerkit.interop.exporting.rehearsal import STAY_IN_PYTORCH, keeps_state
 from layerkit.interop.exporting.sources import Eager
 from layerkit.interop.exporting.symbolic import Generalizer
-from layerkit.interop.exporting.tensors import exact_type, is_array, jax_type, to_numpy
+from layerkit.interop.exporting.tensors import exact_type, jax_type, to_numpy
 from layerkit.interop.exporting.tracing import Signature
 from layerkit.interop.exporting.translation import translate
 

@@ -30,14 +30,14 @@ def agrees(general: General, plain: Call, shapes: Shapes) -> bool:
 def computes_tables(general: General, plain: Call) -> bool:
     """Whether JAX computes, from the sizes, something that PyTorch gave `plain` as a constant."""
     own, given = (
-        sum(not is_reached for _, is_reached, _ in _by_dependence(call.program))
+        sum(not is_reached for _, is_reached in _by_dependence(call.program))
         for call in (general.call, plain)
     )
     return own > given
 
 
-def _by_dependence(program: Program) -> Iterator[tuple[Instruction, bool, set[Name]]]:
-    """Each instruction, whether an input or noise reaches it, and all that those have reached."""
+def _by_dependence(program: Program) -> Iterator[tuple[Instruction, bool]]:
+    """Each instruction, and whether an input or noise reaches it."""
     reached = set(program.inputs)
     for step in program.steps:
         read = (step.args, step.kwargs) if isinstance(step, Step) else (step.target, step.value)
@@ -45,7 +45,7 @@ def _by_dependence(program: Program) -> Iterator[tuple[Instruction, bool, set[Na
         is_noise = isinstance(step, Step) and step.translation.takes("key")
         if is_reached := is_noise or not reached.isdisjoint(names):
             reached.add(step.name if isinstance(step, Step) else step.target)
-        yield step, is_reached, reached
+        yield step, is_reached
 
 
 def _work(program: Program) -> Iterator[Any]:
@@ -54,7 +54,7 @@ def _work(program: Program) -> Iterator[Any]:
     def plain(leaf: Any) -> Any:
         return list(_work(leaf)) if isinstance(leaf, Program) else repr(leaf)
 
-    for step, is_reached, _ in _by_dependence(program):
+    for step, is_reached in _by_dependence(program):
         if is_reached and isinstance(step, Step):
             if _may_be_left_out(step):
                 continue
@@ -74,7 +74,7 @@ def _rounded_tables(program: Program) -> int:
     """How often a table of floats is rounded or compared, where JAX's last bit could show."""
     inexact: set[Name] = set()
     count = 0
-    for step, is_reached, _ in _by_dependence(program):
+    for step, is_reached in _by_dependence(program):
         if is_reached or not isinstance(step, Step):
             continue
         operands = [x for x in jax.tree.leaves(step.args) if isinstance(x, Name)]

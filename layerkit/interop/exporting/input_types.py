@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from layerkit.interop import trees
-from layerkit.interop.exporting.tensors import is_array, jax_type, torch_type
+from layerkit.interop.calls import is_array
+from layerkit.interop.exporting.tensors import jax_type, torch_type
 
 
 def type_now(original: torch.dtype, dtype: np.dtype) -> torch.dtype:

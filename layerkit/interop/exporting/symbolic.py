@@ -50,8 +50,9 @@ class Generalizer:
             return
         if (plain := self._plain(signature)) is None:
             return
-        free = self.general(signature, plain.at(shapes))
-        general = free or self.general(signature, plain.at(shapes), axes=1)
+        sized = plain.at(shapes)
+        free = self.general(signature, sized)
+        general = free or self.general(signature, sized, axes=1)
         found.append(general := general or _as_general(signature, Formulas(shapes).guards(), plain))
         for other in generalizing.neighbours(general, has_free_volume=bool(free)) if reach else ():
             self.cover(signature.with_shapes(other), found, reach - 1)

@@ -1,7 +1,5 @@
 """Types and values between PyTorch and JAX."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -33,7 +31,3 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     # NumPy cannot take PyTorch's bfloat16.
     is_narrow = tensor.is_floating_point() and tensor.element_size() < 4
     return np.array((tensor.float() if is_narrow else tensor).numpy(), exact_type(tensor.dtype))
-
-
-def is_array(value: Any) -> bool:
-    return isinstance(value, torch.Tensor | jax.Array | np.ndarray)

@@ -73,11 +73,10 @@ def _modules(
     members = vars(module)
     children = {name: x for name, x in members.items() if isinstance(x, Submodule)}
     held = {name: x for name, x in members.items() if isinstance(x, nnx.Variable)}
-    if added := [name for name, variable in held.items() if id(variable) not in names]:
+    added = [name for name, variable in held.items() if id(variable) not in names]
+    added += [n for n, x in members.items() if isinstance(x, nnx.Module) and n not in children]
+    if added:
         raise TypeError(f"save: {added[0]} was added to {path or 'the module'}. Store it apart.")
-    for name, member in members.items():
-        if isinstance(member, nnx.Module) and name not in children:
-            raise TypeError(f"save: {name} was added to {path or 'the module'}. Store it apart.")
     yield {
         "path": path,
         "flags": {name: bool(members[name]) for name in _FLAGS if name in members},

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ import numpy as np
 
 from layerkit._core.recent import Recent
 from layerkit.interop import trees
-from layerkit.interop.calls import Call, General, argument_name, as_input
+from layerkit.interop.calls import Call, General, argument_name, as_input, is_array
 from layerkit.interop.files import serving
 from layerkit.interop.files.encoding import Decoder, as_type
 from layerkit.interop.sizes import Shapes
@@ -73,7 +72,7 @@ class Stored:
     ) -> tuple[Call, list[Any]]:
         """The function for this call, and the arrays among its arguments."""
         self.types(weights)
-        arguments, given = trees.outline((args, kwargs), _is_array)
+        arguments, given = trees.outline((args, kwargs), is_array)
         arrays = {slot: _as_array(x) for slot, x in given.items()}
         in_modes = self._in_modes(modes)
         alike = {i: each for i, each in in_modes.items() if _is_alike(arguments, each.arguments)}
@@ -128,11 +127,6 @@ class Stored:
             f"load: the model in {self._name} does not take inputs of shape "
             f"{', '.join(map(str, shapes))}. {serving.advice(calls, shapes, names)} {_REMEDY}"
         )
-
-
-def _is_array(value: Any) -> bool:
-    tensor = getattr(sys.modules.get("torch"), "Tensor", np.ndarray)
-    return isinstance(value, (jax.Array, np.ndarray, tensor))
 
 
 def _as_array(value: Any) -> Any:
