@@ -1,6 +1,7 @@
 """The fused ops, as the plain composites that they stand for."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -59,6 +60,12 @@ class Operands(NamedTuple):
     scale: Array | None
     bias: Array | None
     residual: Array | None
+
+
+Specs = tuple[FusedSpec, FusedSpec]
+# Computes two fused convolutions in a row. The second's `x` is None, and stands for the first's
+# output.
+Join = Callable[[Specs, Operands, Operands], Array]
 
 
 def _mapped(spec: ActivateSpec, x: Array, affine: Affine | None) -> Array:

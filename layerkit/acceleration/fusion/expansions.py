@@ -15,16 +15,15 @@ from layerkit._graph.graph import Graph
 from layerkit._graph.matching import following
 from layerkit.acceleration.fusion import chains, definition, gradient, native
 from layerkit.acceleration.fusion.chains import Chain
-from layerkit.acceleration.fusion.definition import FusedSpec, Operands
+from layerkit.acceleration.fusion.definition import Join, Operands, Specs
 
 Array = jax.Array
-Specs = tuple[FusedSpec, FusedSpec]
 
 # A smaller volume stays in the last cache. The others are limits of `csrc/conv/expansion.h`.
 _FEWEST_ENTRIES, _MOST_INPUTS, _LINE_FLOATS = 1 << 20, 128, 16
 
 
-def pairs(graph: Graph, found: Sequence[Chain]) -> Iterator[tuple[Chain, Chain]]:
+def pairs(graph: Graph, found: Sequence[Chain]) -> Iterator[tuple[Join, Chain, Chain]]:
     """Each chain that widens a large volume, with the one that alone reads it."""
     consumers = graph.sole_consumers()
     pointwise = {chain.convolution: chain for chain in found if _is_pointwise(chain)}
@@ -46,7 +45,7 @@ def pairs(graph: Graph, found: Sequence[Chain]) -> Iterator[tuple[Chain, Chain]]
         has_one_activation = len(activations) + bool(first.activation) <= 1
         is_narrow = reader.inputs[0].shape == wide and chains.reads_once(reader)
         if is_next and has_one_activation and is_narrow and reader.output.shape[-1] < wide[-1]:
-            yield first, second
+            yield both, first, second
 
 
 def _is_pointwise(chain: Chain) -> bool:
@@ -61,7 +60,6 @@ def _chained(layer: Any, specs: Specs, first: Operands, second: Operands) -> Arr
 
 
 def expand_and_project(specs: Specs, first: Operands, second: Operands) -> Array:
-    """The second's `x` is None, and stands for the first's output."""
     return _chained(definition.fused_conv, specs, first, second)
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -24,6 +23,7 @@ from layerkit.acceleration.fusion import (
     gradient,
     kernel_layout,
     means,
+    separable,
     siblings,
 )
 from layerkit.acceleration.fusion.chains import Chain, Prologue
@@ -31,6 +31,7 @@ from layerkit.acceleration.fusion.definition import (
     ActivateSpec,
     Affine,
     FusedSpec,
+    Join,
     Operands,
     activate,
 )
@@ -70,7 +71,11 @@ def fuse(jaxpr: Any) -> Graph:
     kernel_layout.exchange_channels(graph)
     found = list(chains.ChainFinder(graph).chains())
     kernels = (kernel_layout.find(chain.convolution) for chain in found if chain.convolution)
-    pairs = itertools.starmap(_layer, expansions.pairs(graph, found))
+    pairs = (
+        _layer(*links, join=join)
+        for kind in (expansions, separable)
+        for join, *links in kind.pairs(graph, found)
+    )
     others = (layer for kind in (directions, means, siblings) for layer in kind.find(graph))
     return graph.with_layers([*filter(None, kernels), *map(_layer, found), *pairs, *others])
 
@@ -81,16 +86,16 @@ def _inputs(chain: Chain) -> list[Value]:
     return [*inputs, *filter(None, [chain.residual, *(part.gate for part in chain.parts)])]
 
 
-def _layer(*links: Chain) -> Node:
-    """Of one chain, or of an expansion and the chain that reads it."""
+def _layer(*links: Chain, join: Join | None = None) -> Node:
+    """Of one chain, or of two that `join` computes together."""
     first, last = links[0], links[-1]
     inputs = [*_inputs(first), *(_inputs(last)[1:] if links[1:] else ())]
 
     def run(*views: View) -> list[Array]:
         values = {value: view.array() for value, view in zip(inputs, views, strict=True)}
-        if links[1:]:
+        if join:
             specs, operands = zip(*(_last_part(link, values) for link in links), strict=True)
-            y = expansions.both(specs, *operands)
+            y = join(specs, *operands)
         else:
             y = (_convolve if last.convolution else _activate)(last, values)
         return [y.reshape(last.last.output.shape)]
@@ -179,7 +184,7 @@ def _last_part(chain: Chain, values: Arrays) -> tuple[FusedSpec, Operands]:
 
 
 def _prologue(part: Prologue, convolution: Node, values: Arrays) -> tuple[Any, Affine | None]:
-    """A part's volume, or None if an expansion gives it, and its affine map."""
+    """A part's volume, or None if the chain before gives it, and its affine map."""
     if part.source not in values:
         return None, None
     x = values[part.source].reshape(*convolution.inputs[0].shape[:-1], -1)
