@@ -65,7 +65,7 @@ auto run_part(const Part& part, const Arrays& arrays, const float* kept, const W
   return run(part, arrays, shared.part(), workers);
 }
 
-// input, [affine], [residual], [an expansion's kernel and bias], kernel, bias, [scale], [packed
+// input, [affine], [residual], [an expansion's kernel and bias], kernel, [bias], [scale], [packed
 // weights] -> output
 void correlate(const Call& call, bool is_transposed) {
   Inputs inputs(call);
@@ -78,7 +78,8 @@ void correlate(const Call& call, bool is_transposed) {
     input = VoxelReader(*expansion, Activation(call.options, "expansion_activation"));
     input_shape.back() = widening->shape.back();
   }
-  const Tensor &kernel = inputs.next(), &bias = inputs.next(), &output = call.results[0];
+  const Tensor &kernel = inputs.next(), &output = call.results[0];
+  const Tensor* bias = inputs.next_if("has_bias");
   const Arrays arrays{input, WeightReader(kernel),
                       VoxelWriter(output, bias, inputs.next_if("has_scale"), residual,
                                   Activation(call.options, "output_activation"))};
@@ -132,9 +133,10 @@ void zero_other_taps(const Tensor& kernel, const Phase* phase, const Workers& wo
   });
 }
 
-// x, [affine], dy, [affine] -> dkernel
+// x, [affine], dy, [affine] -> dkernel, as one row
 void conv_kernel_grad(const Call& call) {
-  const Tensor &x = call.inputs[0], &kernel = call.results[0];
+  const Tensor &x = call.inputs[0], &row = call.results[0];
+  const Tensor kernel{row.data, call.options.integers("kernel_shape"), row.type};
   if (x.shape[0] == 0) return zero_other_taps(kernel, nullptr, call.workers);
   Inputs inputs(call);
   const VoxelReader input = inputs.next_volume("x");
@@ -196,14 +198,14 @@ const OptionNames kPlanOptions =
 const OptionNames kCorrelateOptions =
     kPlanOptions + Inputs::volume_options("input") + Activation::options("output_activation") +
     Activation::options("expansion_activation") +
-    OptionNames{"has_residual", "has_expansion", "has_scale", "kept_for_samples"};
+    OptionNames{"has_residual", "has_expansion", "has_bias", "has_scale", "kept_for_samples"};
 const OptionNames kDescribedOptions =
     kPlanOptions + OptionNames{"of", "x_shape", "kernel_shape", "y_shape", "kept_for_samples"};
 
 LAYERKIT_KERNEL(conv, kCorrelateOptions);
 LAYERKIT_KERNEL(conv_transpose, kCorrelateOptions);
-LAYERKIT_KERNEL(conv_kernel_grad,
-                kPlanOptions + Inputs::volume_options("x") + Inputs::volume_options("dy"));
+LAYERKIT_KERNEL(conv_kernel_grad, kPlanOptions + Inputs::volume_options("x") +
+                                      Inputs::volume_options("dy") + OptionNames{"kernel_shape"});
 LAYERKIT_KERNEL(conv_packed_size, kDescribedOptions);
 LAYERKIT_KERNEL(conv_pack, kDescribedOptions);
 LAYERKIT_KERNEL(conv_plan, kDescribedOptions + OptionNames{"threads"});

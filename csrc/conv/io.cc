@@ -140,16 +140,16 @@ void VoxelReader::read_voxels(const VoxelGrid& grid, Range channels, const Packe
   });
 }
 
-VoxelWriter::VoxelWriter(const Tensor& volume, const Tensor& bias, const Tensor* scale,
+VoxelWriter::VoxelWriter(const Tensor& volume, const Tensor* bias, const Tensor* scale,
                          const Tensor* residual, Activation activation)
     : elements_(volume),
       residual_(residual ? Elements(*residual) : Elements()),
-      scale_(padded(scale, bias.size(), 1)),
-      bias_(padded(&bias, bias.size(), 0)),
+      scale_(padded(scale, volume.shape.back(), 1)),
+      bias_(padded(bias, volume.shape.back(), 0)),
       activation_(activation),
       // A line that two stores share would go to memory twice.
-      streams_(is_worth_streaming(volume) && elements_.floats() && bias.size() % kLineFloats == 0) {
-}
+      streams_(is_worth_streaming(volume) && elements_.floats() &&
+               volume.shape.back() % kLineFloats == 0) {}
 
 template <typename Voxels>
 LAYERKIT_INLINE void VoxelWriter::write_each(Range channels, const Voxels& voxels, float* all_sums,

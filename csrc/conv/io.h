@@ -72,8 +72,8 @@ class VoxelReader {
 // The output volume. It takes complete sums, and stores activation(sum * scale + bias + residual).
 class VoxelWriter {
  public:
-  // `scale` and `residual` may be null.
-  VoxelWriter(const Tensor& volume, const Tensor& bias, const Tensor* scale, const Tensor* residual,
+  // `bias`, `scale` and `residual` may be null.
+  VoxelWriter(const Tensor& volume, const Tensor* bias, const Tensor* scale, const Tensor* residual,
               Activation activation);
 
   // It may overwrite all floats in the rows of `sums`.

@@ -1,6 +1,7 @@
 """Takes a kernel from PyTorch's layout, which is Equinox's too, to layerkit's.
 
-XLA's own transpose would take longer than the convolution of a wide layer.
+XLA's own transpose would take longer than the convolution of a wide layer, and it would be
+compiled anew for each shape.
 """
 
 import functools
@@ -19,9 +20,6 @@ from layerkit.acceleration.fusion import chains
 from layerkit.conv3d.convolution.definition import conv, transpose
 
 Array = jax.Array
-
-# A smaller kernel stays in the cache, where any order of reading is quick.
-_FEWEST_WEIGHTS = 1 << 14
 
 
 def exchange_channels(graph: Graph) -> None:
@@ -53,7 +51,7 @@ def find(convolution: Node) -> Node | None:
 
 
 def _as_reversal(turn: Node) -> tuple[int, int, int] | None:
-    """The shape in which this transpose reverses three axes, if it does and is large."""
+    """The shape in which this transpose reverses three axes, if it does."""
     shape = turn.inputs[0].shape
     moved = [axis for axis in turn.params["permutation"] if shape[axis] > 1]
     ranks = [sorted(moved).index(axis) for axis in moved]
@@ -62,7 +60,7 @@ def _as_reversal(turn: Node) -> tuple[int, int, int] | None:
         [moved[place] for place in run]
         for _, run in itertools.groupby(range(len(moved)), lambda place: ranks[place] - place)
     ]
-    if len(runs) not in (2, 3) or runs != sorted(runs)[::-1] or math.prod(shape) < _FEWEST_WEIGHTS:
+    if len(runs) not in (2, 3) or runs != sorted(runs)[::-1]:
         return None
     last, *middle, first = (math.prod(shape[axis] for axis in run) for run in runs)
     return first, math.prod(middle), last

@@ -45,18 +45,20 @@ def fused_conv(
         **_prologue("input", spec.before, affine),
         **_named("output_activation", spec.after),
         "has_residual": residual is not None,
+        "has_bias": bias is not None,
         "has_scale": scale is not None,
     }
     widening = []
     if expansion:
-        widening = [expansion.kernel, convolutions.or_zeros(expansion.bias, expansion.kernel.shape)]
+        zeros = jnp.zeros(expansion.kernel.shape[-1], jnp.float32)
+        widening = [expansion.kernel, zeros if expansion.bias is None else expansion.bias]
         options |= {"has_expansion": True, **_named("expansion_activation", expansion.activation)}
     return library.call(
         "conv_transpose" if spec.transposed else "conv",
         [jax.ShapeDtypeStruct(shape, spec.output_type(x))],
         *of_samples,
         *widening,
-        *_present(kernel, convolutions.or_zeros(bias, shape), scale, *packed),
+        *_present(kernel, bias, scale, *packed),
         options=options,
         sample_inputs=len(of_samples),
     )[0]
@@ -66,17 +68,12 @@ def kernel_grad(
     library: Library, spec: FusedSpec, x: Array, affine: Affine | None, dy: Array
 ) -> Array:
     """A transposed convolution's input takes the place of a convolution's output."""
-    prepared = _present(x, _stacked(affine))
-    inputs = [dy, *prepared] if spec.transposed else [*prepared, dy]
-    result = convolutions.kernel_type(library, spec.conv, *(x, dy)[:: -1 if spec.transposed else 1])
-    prologue = _prologue("dy" if spec.transposed else "x", spec.before, affine)
-    return library.call(
-        "conv_kernel_grad",
-        [result],
-        *inputs,
-        options={**convolutions.options(spec.conv), **prologue},
-        batch_axes=([0] * len(inputs), [None]),
-    )[0]
+    stacked = _present(_stacked(affine))
+    if spec.transposed:
+        prologue = _prologue("dy", spec.before, affine)
+        return convolutions.kernel_grad(library, spec.conv, dy, x, ((), stacked), prologue)
+    prologue = _prologue("x", spec.before, affine)
+    return convolutions.kernel_grad(library, spec.conv, x, dy, (stacked, ()), prologue)
 
 
 def activate(library: Library, spec: ActivateSpec, x: Array, affine: Affine | None) -> Array:

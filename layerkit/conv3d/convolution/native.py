@@ -1,6 +1,7 @@
 """The three convolutions as calls of the C++ kernels in `csrc/conv`."""
 
 import functools
+import math
 import os
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -40,7 +41,8 @@ def _correlate(
     shape = output_shape(spec, x, kernel, transposed=transposed)
     name, result = "conv_transpose" if transposed else "conv", jax.ShapeDtypeStruct(shape, x.dtype)
     packed, settings = weights(library, spec, x, kernel, transposed=transposed)
-    inputs = x, kernel, or_zeros(bias, shape), *packed
+    inputs = x, kernel, *([] if bias is None else [bias]), *packed
+    settings = {**settings, "has_bias": bias is not None}
     return library.call(name, [result], *inputs, options=settings, sample_inputs=1)[0]
 
 
@@ -77,11 +79,26 @@ def _described(spec: ConvSpec, of: str, batch: int, inputs: int, outputs: int) -
     }
 
 
-def kernel_grad(library: Library, spec: ConvSpec, x: jax.Array, dy: jax.Array) -> jax.Array:
-    results = [kernel_type(library, spec, x, dy)]
-    return library.call(
-        "conv_kernel_grad", results, x, dy, options=options(spec), batch_axes=([0, 0], [None])
-    )[0]
+def kernel_grad(
+    library: Library,
+    spec: ConvSpec,
+    x: jax.Array,
+    dy: jax.Array,
+    affines: tuple[Sequence[jax.Array], Sequence[jax.Array]] = ((), ()),
+    fused: Options | None = None,
+) -> jax.Array:
+    """`affines` and `fused` say what is done to `x` and `dy` as they are read."""
+    shape = (*spec.geometry.window, x.shape[-1] // spec.groups, dy.shape[-1])
+    # The shares of several devices are added before they are rounded. XLA would copy any result but
+    # a flat one to give it the axes of size 1 of a pointwise kernel in PyTorch's layout.
+    row = jax.ShapeDtypeStruct([math.prod(shape)], x.dtype if library.devices == 1 else jnp.float32)
+    inputs = x, *affines[0], dy, *affines[1]
+    settings = {**options(spec), **(fused or {}), "kernel_shape": shape}
+    batch_axes = [0] * len(inputs), [None]
+    (result,) = library.call(
+        "conv_kernel_grad", [row], *inputs, options=settings, batch_axes=batch_axes
+    )
+    return result.reshape(shape)
 
 
 def output_shape(
@@ -90,14 +107,6 @@ def output_shape(
     if transposed:
         return x.shape[0], *spec.geometry.size, kernel.shape[-2] * spec.groups
     return x.shape[0], *spec.geometry.output_size, kernel.shape[-1]
-
-
-def kernel_type(
-    library: Library, spec: ConvSpec, x: jax.Array, dy: jax.Array
-) -> jax.ShapeDtypeStruct:
-    """The shares of several devices are added before they are rounded."""
-    shape = (*spec.geometry.window, x.shape[-1] // spec.groups, dy.shape[-1])
-    return jax.ShapeDtypeStruct(shape, x.dtype if library.devices == 1 else jnp.float32)
 
 
 def bias_grad(library: Library, spec: ConvSpec, dy: jax.Array) -> jax.Array:
@@ -141,7 +150,3 @@ def options(spec: ConvSpec) -> Options:
         "print_plan": os.environ.get("LAYERKIT_DEBUG_PRINT_PLANS") == "1",
         "force_plan": os.environ.get("LAYERKIT_DEBUG_FORCE_PLAN", ""),
     }
-
-
-def or_zeros(bias: jax.Array | None, shape: tuple[int, ...]) -> jax.Array:
-    return jnp.zeros(shape[-1], jnp.float32) if bias is None else bias
