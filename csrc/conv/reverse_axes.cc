@@ -9,8 +9,8 @@
 namespace layerkit::conv {
 namespace {
 
-// Each task reads and writes runs of a few cache lines.
-constexpr Index kTaskWidth = 32, kTaskPlaces = 512;
+// Each task reads and writes runs of half a page.
+constexpr Index kTaskWidth = 512, kTaskPlaces = 512;
 
 // Transposes the first `sources` vectors of `from`, and stores the first `targets`.
 template <typename Source, typename Target>
@@ -38,12 +38,10 @@ void reverse_axes(const Call& call) {
   const Index width = std::max(shape[0], shape[2]), taps = std::min(shape[0], shape[2]);
   const Index places = shape[1] * taps, strips = ceil_div(places, kTaskPlaces);
   const bool streams = is_worth_streaming(call.results[0]) && kLanes == kLineFloats;
-  // A task that reads rows takes them whole, so that the hardware foresees its reads.
-  const Index task_width = to_rows ? kTaskWidth : width;
-  call.workers.parallel_for(ceil_div(width, task_width) * strips, [&](Index task, Index) {
+  call.workers.parallel_for(ceil_div(width, kTaskWidth) * strips, [&](Index task, Index) {
     const Elements from(call.inputs[0]), to(call.results[0]);
-    const Index first_column = task / strips * task_width, first = task % strips * kTaskPlaces;
-    const Index end_column = std::min(first_column + task_width, width);
+    const Index first_column = task / strips * kTaskWidth, first = task % strips * kTaskPlaces;
+    const Index end_column = std::min(first_column + kTaskWidth, width);
     const Index count = std::min(kTaskPlaces, places - first);
     Index rows[kTaskPlaces];
     for (Index j = 0, middle = first / taps, tap = first % taps; j < count; ++j) {
@@ -54,12 +52,12 @@ void reverse_axes(const Call& call) {
       for (Index column = first_column; column < end_column; column += kLanes) {
         const auto in_row = [&](Index n) { return rows[j + n] + column; };
         const auto in_column = [&](Index n) { return (column + n) * places + first + j; };
-        for (Index n = 0; n < kLanes; ++n) {
-          if (to_rows) {
-            from.prefetch(in_column(n) + 2 * kLineFloats);
-          } else if (j + kLanes + n < count) {
-            from.prefetch(in_row(kLanes + n));
-          }
+        const Index next_rows = std::min(kLanes, count - j - kLanes);
+        if (to_rows) {
+          for (Index n = 0; n < kLanes; ++n) from.prefetch(in_column(n) + 2 * kLineFloats);
+          for (Index n = 0; !streams && n < next_rows; ++n) to.prefetch(in_row(kLanes + n));
+        } else {
+          for (Index n = 0; n < next_rows; ++n) from.prefetch(in_row(kLanes + n));
         }
         to_rows ? move_square(from, in_column, width - column, to, in_row, count - j, streams)
                 : move_square(from, in_row, count - j, to, in_column, width - column, streams);

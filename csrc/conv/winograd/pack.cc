@@ -74,6 +74,9 @@ void pack_tiles(ToPoints transform, const TileRow& tiles, const VoxelReader& vol
   }
 }
 
+// A voxel in a copy of narrow phases has room for the zeros that its last phase spills.
+Index narrow_pitch(const InputLayout& layout) { return layout.tile_pitch + kLanes; }
+
 // Calls body(TapTile, WeightMatrix at its first tap, first term in the block) for runs of up to
 // `most` terms that differ in their input channel alone.
 template <typename Body>
@@ -104,7 +107,9 @@ void PackedInputs::pack(const VoxelReader& input, const TileBlock& block, Range 
   const Scheme& scheme = *tiling_.scheme;
   const Index phases = tiling_.input_phases(), places = tiling_.packed_planes.length;
   // A copy holds two vectors of channels, or all.
-  const Index voxels = kCopiedFloats / std::min(round_up(some.size(), kLanes), 2 * kLanes);
+  const Index voxels =
+      kCopiedFloats / (layout_.has_narrow_phases ? narrow_pitch(layout_)
+                                                 : std::min(round_up(some.size(), kLanes), 2 * kLanes));
   const Index most_tiles = (voxels / scheme.points[0] - scheme.points[1]) / scheme.outputs(1) + 1;
   for (Index place = 0; place < places && some.first == channels.first; ++place) {
     if (tiling_.input_plane(block, place) >= 0) continue;
@@ -117,7 +122,8 @@ void PackedInputs::pack(const VoxelReader& input, const TileBlock& block, Range 
     const Index count = std::min({most_tiles, block.tiles.end - first, tiling_.neighbours(first)});
     float* packed = values_.part(part) + (first - block.tiles.first) * layout_.tile_pitch +
                     some.first - channels.first;
-    for (Index phase = 0; phase < phases; ++phase) {
+    if (layout_.has_narrow_phases) pack_narrow(input, block, {first, first + count}, some, packed);
+    for (Index phase = 0; phase < phases && !layout_.has_narrow_phases; ++phase) {
       TileRow tiles{count,
                     scheme.points[0],
                     scheme.points[1],
@@ -135,6 +141,38 @@ void PackedInputs::pack(const VoxelReader& input, const TileBlock& block, Range 
       }
     }
     first += count;
+  }
+}
+
+// The phases of neighbouring tiles are copied side by side, and then transformed as one.
+void PackedInputs::pack_narrow(const VoxelReader& input, const TileBlock& block, Range tiles,
+                               Range channels, float* packed) const {
+  const Scheme& scheme = *tiling_.scheme;
+  const Index pitch = narrow_pitch(layout_), step = scheme.outputs(1) * pitch;
+  const Index row_pitch = (tiles.size() - 1) * step + scheme.points[1] * pitch;
+  VoxelTile phases[2 * kLanes];
+  for (Index phase = 0; phase < tiling_.input_phases(); ++phase) {
+    phases[phase] = tiling_.input_tile(tiles.first, phase, tiles.size());
+  }
+  // Every plane has its padding in the same places.
+  TileCopy copy;
+  zero_vectors(copy.data, scheme.points[0] * row_pitch);
+  for (Index place = 0; place < tiling_.packed_planes.length; ++place) {
+    const Index plane = tiling_.input_plane(block, place);
+    if (plane < 0) continue;
+    for (Index phase = 0; phase < tiling_.input_phases(); ++phase) {
+      const VoxelTile& voxels = phases[phase];
+      VoxelGrid grid = existing_part(voxels);
+      if (grid.rows <= 0 || grid.columns <= 0) continue;
+      grid.offset += plane * tiling_.untiled.input_pitch;
+      float* corner = copy.data + voxels.rows.first * row_pitch + voxels.columns.first * pitch;
+      input.read(grid, channels, {corner + phase * layout_.phase_pitch, row_pitch, pitch});
+    }
+    for (Index tile = 0; tile < tiles.size(); ++tile) {
+      scheme.from_input(copy.data + tile * step, row_pitch, pitch, layout_.tile_pitch / kLanes,
+                        packed + place * layout_.plane_pitch + tile * layout_.tile_pitch,
+                        layout_.point_pitch);
+    }
   }
 }
 

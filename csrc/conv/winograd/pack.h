@@ -29,6 +29,9 @@ class PackedInputs {
   void list_terms(Index channels, Index* offsets) const;
 
  private:
+  void pack_narrow(const VoxelReader& input, const TileBlock& block, Range tiles, Range channels,
+                   float* packed) const;
+
   const Tiling& tiling_;
   const InputLayout layout_;
   const Scratch<> values_;

@@ -20,6 +20,11 @@ constexpr Index kLeastSliceRows = 128;
 
 bool is_line(const Scheme& scheme) { return scheme.points[0] == 1; }
 
+bool are_narrow(const Tiling& tiling, Index channels) {
+  const Index phases = tiling.input_phases();
+  return phases > 1 && channels <= kLanes / 2 && phases * channels <= 2 * kLanes;
+}
+
 // No sum depends on how the tiles are blocked, so the blocks may shrink to feed many threads.
 Tiling blocked_for(Index threads, Tiling tiling) {
   // A second block of a few rows would not repay packing the weights again.
@@ -105,15 +110,18 @@ double cost(const Channels& channels, const Tiling& tiling, bool is_gradient,
   const double products = padded_rows * (terms + kRowStart) * (vectors == 1 ? kLoadBound : vectors);
   const double input_tiles = tiling.tiles_per_plane * tiling.packed_planes.length *
                              ceil_div(tiling.untiled.outputs, tiling.most_planes);
-  const double inputs = input_tiles * tiling.input_phases() * ceil_div(channels.inputs, kLanes);
+  // Narrow phases are transformed together, but still read one by one.
+  const double phases = tiling.input_phases() * (are_narrow(tiling, channels.inputs) ? 0.6 : 1);
+  const double inputs = input_tiles * phases * ceil_div(channels.inputs, kLanes);
   return channels.groups * tiling.scheme->size() *
          (products + kInputPoint * inputs + kOutputPoint * rows * vectors +
           (are_weights_kept ? kKeptWeightCost : kWeightPoint) * terms * vectors);
 }
 
 InputLayout::InputLayout(const Tiling& tiling, Index most_channels)
-    : phase_pitch(round_up(most_channels, kLanes)),
-      tile_pitch(uncrowded(tiling.input_phases() * phase_pitch)),
+    : has_narrow_phases(are_narrow(tiling, most_channels)),
+      phase_pitch(has_narrow_phases ? most_channels : round_up(most_channels, kLanes)),
+      tile_pitch(uncrowded(round_up(tiling.input_phases() * phase_pitch, kLanes))),
       plane_pitch(tiling.most_tiles * tile_pitch),
       point_pitch(spread(tiling.packed_planes.length * plane_pitch)),
       size(tiling.scheme->size() * point_pitch) {}

@@ -21,6 +21,8 @@ double cost(const Channels& channels, const Tiling& tiling, bool is_gradient,
 struct InputLayout {
   InputLayout(const Tiling& tiling, Index most_channels);
 
+  // Whether the phases share vectors, as those of an image's few channels do.
+  bool has_narrow_phases;
   Index phase_pitch, tile_pitch, plane_pitch, point_pitch, size;
 };
 
