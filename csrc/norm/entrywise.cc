@@ -126,6 +126,14 @@ void through_activation(const Call& call) {
   });
 }
 
+// Small arrays of floats -> the same
+void copies(const Call& call) {
+  for (size_t index = 0; index < call.results.size(); ++index) {
+    std::copy_n(call.inputs[index].as(), call.results[index].size(), call.results[index].as());
+  }
+}
+
+LAYERKIT_KERNEL(copies, {});
 LAYERKIT_KERNEL(norm_input_gradient, {});
 LAYERKIT_KERNEL(activate, Activation::options("activation"));
 LAYERKIT_KERNEL(through_activation, Activation::options("activation"));

@@ -6,6 +6,7 @@ between them, and for inference. Every backward function is itself differentiabl
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -36,6 +37,15 @@ def _samples(x: Array) -> int:
     return x.shape[0] if x.ndim else 1
 
 
+def settled(spec: NormSpec, statistics: Sequence[Array]) -> Sequence[Array]:
+    """The same values, of which XLA cannot see where they come from.
+
+    It would work out their formulas again for every entry of a volume, which for a group norm is
+    three times as slow. Its own `optimization_barrier` is gone by the time it decides that.
+    """
+    return _run(spec.backend, lambda _, arrays: arrays, native.copies, spec, statistics)
+
+
 def _moments_forward(spec: NormSpec, x: Array, mask: Array | None) -> Any:
     mean, var = moments(spec, x, mask)
     return (mean, var), (x, mean, mask)
@@ -44,7 +54,9 @@ def _moments_forward(spec: NormSpec, x: Array, mask: Array | None) -> Any:
 def _moments_backward(spec: NormSpec, saved: Any, cotangents: Any) -> tuple[Array, None]:
     x, mean, mask = saved
     count = jnp.maximum(definition.count(spec, x, mask), 1)
-    dmean, dvar = (spec.spread(spec.pooled(cotangent) / count) for cotangent in cotangents)
+    dmean, dvar = map(
+        spec.spread, settled(spec, [spec.pooled(each) / count for each in cotangents])
+    )
     dx = dmean + 2 * dvar * definition.centred(spec, x, mean, mask)
     return definition.visible(dx, mask).astype(x.dtype), None
 

@@ -55,6 +55,10 @@ def input_gradient(library: Library, spec: NormSpec, dy: Array, x: Array, *terms
     return _call(library, "norm_input_gradient", [result], inputs)[0].reshape(x.shape)
 
 
+def copies(library: Library, _: NormSpec, arrays: Sequence[Array]) -> Sequence[Array]:
+    return library.call("copies", [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in arrays], *arrays)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Matrices:
     """`x` as the kernels read it: `(samples, rows, columns)`, of which the rows are reduced.

@@ -22,6 +22,7 @@ from layerkit.acceleration.fusion.definition import (
     Operands,
 )
 from layerkit.conv3d.convolution import gradient as convolutions
+from layerkit.norm.gradient import settled
 
 Array = jax.Array
 
@@ -51,6 +52,8 @@ def _activate_backward(spec: ActivateSpec, inputs: Any, dy: Array) -> tuple[Arra
     if spec.activation.is_curve:
         dy = _run("through_activation", spec, dy, x, affine, x=x)
         spec = dataclasses.replace(spec, activation=Activation())
+    if affine is not None:
+        affine = Affine(*settled(spec.norm, affine))
     # XLA joins this with what reaches `x` through the norm's statistics, in one pass.
     dx = definition.activate_backward(spec, dy, x, affine)
     if affine is None:

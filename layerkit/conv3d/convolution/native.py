@@ -110,10 +110,9 @@ def output_shape(
 
 
 def bias_grad(library: Library, spec: ConvSpec, dy: jax.Array) -> jax.Array:
-    channels = dy.shape[-1]
-    result = jax.ShapeDtypeStruct((channels,), jnp.float32)
-    rows = dy.reshape(-1, channels)
-    return library.call("column_sums", [result], rows, batch_axes=([0], [None]))[0]
+    result = jax.ShapeDtypeStruct(dy.shape[-1:], jnp.float32)
+    # In any other shape than the convolutions read it in, XLA would compute `dy` a second time.
+    return library.call("column_sums", [result], dy, batch_axes=([0], [None]))[0]
 
 
 def plan(
