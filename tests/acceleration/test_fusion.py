@@ -41,6 +41,15 @@ def skip(x, k, s):
     return conv(jnp.concatenate([conv(a, k), a], -1), jnp.concatenate([k, -k], 2))
 
 
+def residual_skip(x, k, s, also=lambda joined: 0):
+    joined, k = jnp.concatenate([nn.relu(norm(x, s)), x], -1), jnp.concatenate([k, -k], 2)
+    # The pointwise kernel is in PyTorch's layout.
+    shortcut = lax.conv_general_dilated(
+        joined, k[:1, :1].T, (1, 1), "SAME", dimension_numbers=("NHWC", "OIHW", "NHWC")
+    )
+    return nn.relu(conv(joined, k)) * shortcut + also(joined)
+
+
 def own_layers(x, k, s):
     a = nn.relu(group_norm(x[:, None], s.ravel(), s.ravel(), num_groups=2))
     return conv3d(a, k[None])
@@ -79,6 +88,17 @@ CHAINS = {
     "a skip connection": (
         skip,
         ["norm + leaky relu + convolution", "norm + leaky relu + concatenation + convolution"],
+    ),
+    "a skip into two convolutions": (
+        residual_skip,
+        [
+            "norm + relu + concatenation + convolution",
+            "norm + relu + concatenation + convolution + relu",
+        ],
+    ),
+    "a skip that is also summed": (
+        lambda *args: residual_skip(*args, also=jnp.mean),
+        ["norm + relu", "convolution + relu"],
     ),
     "layerkit's own layers": (own_layers, ["norm + relu + convolution"]),
     "an activation that is returned": (returned_too, ["norm + relu"]),

@@ -112,20 +112,33 @@ class ChainFinder:
 
     def _parts(self, convolution: Node) -> Sequence[Value]:
         """The convolution of two joined volumes is the sum of theirs, and needs no copy."""
-        value = self._unshared_origin(convolution.inputs[0])
-        join = value.made_by("concatenate")
-        pays = (
-            join is not None
-            and value in self._consumers
-            and convolution.name is conv
-            and convolution.params["spec"].groups == 1
-            and len(join.inputs) == 2
-            and join.params["dimension"] == len(value.shape) - 1
-            and value.shape[-1] == convolution.inputs[0].shape[-1]
+        join = origin(convolution.inputs[0]).made_by("concatenate")
+        return join.inputs if join and self._splitting(join) else convolution.inputs[:1]
+
+    def _splitting(self, join: Node) -> list[Node]:
+        """The convolutions that read a concatenation, if nothing else does and each gains so."""
+        shape, readings = join.output.shape, list(self._readings(join.output))
+        if len(join.inputs) != 2 or join.params["dimension"] != len(shape) - 1:
+            return []
+        layers = [
+            node
+            for value, node in readings
+            if node
+            and (is_op(node, conv) or (is_op(node, transpose) and is_pointwise(node)))
+            and value not in node.inputs[1:]
+            and node.params["spec"].groups == 1
+            and value.shape[-1] == shape[-1]
             # The second convolution passes over the output again, which must be the smaller.
-            and min(part.shape[-1] for part in join.inputs) >= convolution.output.shape[-1]
-        )
-        return join.inputs if join and pays else convolution.inputs[:1]
+            and min(part.shape[-1] for part in join.inputs) >= node.output.shape[-1]
+        ]
+        return layers if len(layers) == len(readings) else []
+
+    def _readings(self, value: Value) -> Iterator[tuple[Value, Node | None]]:
+        """Each reshape of it that is used, and by what. None stands for the graph's caller."""
+        if value in self._outputs:
+            yield value, None
+        for reader in self._readers.get(value, ()):
+            yield from self._readings(reader.output) if keeps_entries(reader) else [(value, reader)]
 
     def _unshared_origin(self, value: Value) -> Value:
         return preceding(value, lambda n: keeps_entries(n) and n.output in self._consumers)[0]
@@ -161,29 +174,28 @@ class ChainFinder:
     def _is_only_convolved(self, node: Node, norm: Node | None = None) -> bool:
         """Whether the node's output need never be stored, as each of its readers can compute it."""
         is_curve = node.name is activate and node.params["spec"].activation.is_curve
-        pending = [node.output]
-        for value in pending:
-            if value in self._outputs:
+        for value, reader in self._readings(node.output):
+            if not (layers := self._convolutions_of(value, reader) if reader else []):
                 return False
-            for reader in self._readers.get(value, ()):
-                if keeps_entries(reader):
-                    pending.append(reader.output)
-                    continue
-                layer = self._convolution_of(value, reader)
-                if not layer or (is_curve and not reads_once(layer)):
-                    return False
-                samples, channels = layer.inputs[0].shape[0], value.shape[-1]
-                if norm and matrix_shape(norm) not in ((1, channels), (samples, channels)):
-                    return False
+            if is_curve and not (all(map(reads_once, layers)) and len(layers) == 1):
+                return False
+            samples, channels = {layer.inputs[0].shape[0] for layer in layers}, value.shape[-1]
+            if norm and any(
+                matrix_shape(norm) not in ((1, channels), (n, channels)) for n in samples
+            ):
+                return False
         return True
 
-    def _convolution_of(self, value: Value, reader: Node) -> Node | None:
-        """The convolution that `reader` is or feeds, if `value` is a part of its input."""
-        is_join = reader.name == "concatenate"
-        layer = following(reader.output, self._consumers, keeps_entries)[1] if is_join else reader
-        if layer is None or not is_op(layer, conv, transpose) or value in layer.inputs[1:]:
-            return None
-        return layer if value in self._parts(layer) else None
+    def _convolutions_of(self, value: Value, reader: Node) -> list[Node]:
+        """The convolutions that `reader` is or feeds, if `value` is a part of their input."""
+        layers = self._splitting(reader) if reader.name == "concatenate" else [reader]
+        fits = all(
+            is_op(layer, conv, transpose)
+            and value not in layer.inputs[1:]
+            and value in self._parts(layer)
+            for layer in layers
+        )
+        return layers if fits else []
 
 
 def is_pointwise(convolution: Node) -> bool:

@@ -158,7 +158,7 @@ def _convolve(chain: Chain, values: Arrays) -> Array:
     spec, operands = _last_part(chain, values)
     if len(chain.parts) == 2:
         x, affine = _prologue(chain.parts[0], node, values)
-        first, kernel = jnp.split(operands.kernel, x.shape[-1:], 3)
+        first, kernel = jnp.split(operands.kernel, x.shape[-1:], 4 if spec.transposed else 3)
         before = _activation(chain.parts[0].activation)
         partial = dataclasses.replace(spec, before=before, after=Activation(), is_partial=True)
         y = gradient.fused_conv(
