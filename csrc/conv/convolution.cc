@@ -88,7 +88,7 @@ void correlate(const Call& call, bool is_transposed) {
   const Correlation correlation =
       (is_transposed ? transposed_convolution : convolution)(shapes, call.options);
   const Constraints wanted = constraints(call.options, call.workers.count());
-  if (wanted.forced.empty() &&
+  if ((wanted.forced.empty() || expansion) &&
       direct::run_depthwise(correlation.channels, correlation.phases, arrays, call.workers)) {
     return;
   }

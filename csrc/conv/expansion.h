@@ -1,7 +1,7 @@
 // A pointwise convolution whose output is never stored: its reader computes what it needs.
 //
-// The blocks of mobile networks and transformers widen each voxel, and then narrow it again. The
-// wide volume is most of their traffic to memory.
+// The blocks of mobile networks and transformers widen each voxel, and then narrow it again,
+// perhaps after a depthwise convolution. The wide volume is most of their traffic to memory.
 #pragma once
 
 #include "conv/io.h"

@@ -339,6 +339,45 @@ def test_the_wide_volume_of_a_block_is_not_stored(name, instruction_set):
         assert_same(function, x, up, down, s)
 
 
+def depthwise(x, kernel, **options):
+    options = {"window_strides": (1,) * (x.ndim - 2), "padding": "SAME", **options}
+    numbers = NUMBERS if x.ndim == 4 else ("NDHWC", "DHWIO", "NDHWC")
+    return lax.conv_general_dilated(
+        x, kernel, dimension_numbers=numbers, feature_group_count=x.shape[-1], **options
+    )
+
+
+@pytest.mark.parametrize(("name", "taps", "stride"), [("silu", 5, 1), ("relu6", 3, 2)])
+def test_a_depthwise_convolution_widens_its_own_lines(name, taps, stride, instruction_set):
+    activation, word = ACTIVATIONS[name]
+
+    def function(x, up, each, s):
+        wide = activation(frozen(conv(x, up), s))
+        return frozen(depthwise(wide, each, window_strides=(stride, stride)), s)
+
+    # The lines are long enough to be cut into strips.
+    args = normal((2, 9, 211, 7), (1, 1, 7, 112), (taps, taps, 1, 112), (1, 1, 1, 112))
+    assert fused(function, *args) == [f"convolution + norm + {word} + convolution + norm"]
+    assert count("custom_call", lowered(accelerate(function), *args)) == 1
+    assert_close(jax.jit(accelerate(function))(*args), jax.jit(function)(*args))
+
+
+@pytest.mark.parametrize(
+    ("shape", "window", "options"),
+    [
+        ((2, 4, 9, 13, 19), (3, 3, 3), {"window_strides": (1, 2, 2)}),
+        ((2, 11, 150, 75), (3, 7), {"rhs_dilation": (3, 1), "padding": ((7, 0), (40, 2))}),
+    ],
+)
+def test_a_depthwise_convolution_reads_through_a_norm(shape, window, options, instruction_set):
+    def function(x, each):
+        return depthwise(nn.leaky_relu(norm(x, 0.5, tuple(range(1, x.ndim - 1)))), each, **options)
+
+    args = normal(shape, (*window, 1, shape[-1]))
+    assert fused(function, *args) == ["norm + leaky relu + convolution"]
+    assert_close(jax.jit(accelerate(function))(*args), jax.jit(function)(*args))
+
+
 def test_equinox_is_fused_across_its_layout():
     layer, group = eqx.nn.Conv2d(4, 4, 3, key=jax.random.key(0)), eqx.nn.GroupNorm(2, 4)
     function = jax.vmap(lambda x: layer(jax.nn.relu(group(layer(x.T)))))

@@ -1,6 +1,6 @@
 // A depthwise convolution does so little with each input that packing it would take as long.
 //
-//   task: lines of outputs
+//   task: strips of lines of outputs
 //     tile along a line   lists its inputs, with a voxel of zeros for the padding
 //       vector of channels
 //         line of taps    loads each input once, for all the taps that read it
@@ -8,7 +8,7 @@
 // The register tile is 8 neighbouring outputs, which leaves room for 7 weights.
 #include "conv/direct/depthwise.h"
 
-#include "scratch.h"
+#include "conv/direct/line_cache.h"
 
 namespace layerkit::conv::direct {
 namespace {
@@ -16,6 +16,8 @@ namespace {
 constexpr int kLineTile = 8, kMostLineTaps = 7, kMostLineStride = 2;
 // So many channels of a tile are summed and then stored. A task has about so many multiply-adds.
 constexpr Index kStoredChannels = 256, kLineTaskWork = 1 << 18;
+// So many floats of a LineCache stay in the second-level cache.
+constexpr Index kCachedLineFloats = 48 << 10;
 
 constexpr Index places_of(Index taps, Index stride) { return (kLineTile - 1) * stride + taps; }
 
@@ -81,43 +83,86 @@ class Depthwise {
   }
 
   void run() const {
-    const Index tiles = phase_.outputs() / width_.outputs * line_tiles_;
+    const Index tiles = phase_.outputs() / width_.outputs * strips_ * strip_tiles_;
+    const Index usual = ceil_div(kLineTaskWork, kLineTile * channels_ * phase_.taps());
+    // A thread that takes over another's task must fill its own cache first.
     const Index tasks =
-        ceil_div(tiles, ceil_div(kLineTaskWork, kLineTile * channels_ * phase_.taps()));
+        ceil_div(tiles, std::max(usual, in_place_ ? 1 : height_.taps * strip_tiles_));
     workers_.parallel_for(tasks, [&](Index task, Index worker) {
       const Range own = part_of(tiles, tasks, task);
-      for (Index tile = own.first; tile < own.end; ++tile) {
-        run_tile(tile / line_tiles_, tile % line_tiles_ * kLineTile, worker);
+      for (Index index = own.first / strip_tiles_; index * strip_tiles_ < own.end; ++index) {
+        // By plane, then strip, then row.
+        const Index h = index % height_.outputs, strip = index / height_.outputs % strips_;
+        const Index plane = index / height_.outputs / strips_, first = strip * strip_tiles_;
+        const Range all{first, std::min(first + strip_tiles_, line_tiles_)};
+        find_lines(plane, h, all, worker);
+        const Index skipped = std::max<Index>(own.first - index * strip_tiles_, 0);
+        const Index end = std::min(all.end, first + own.end - index * strip_tiles_);
+        for (Index tile = first + skipped; tile < end; ++tile) {
+          run_tile(plane, h, tile * kLineTile, worker);
+        }
       }
       arrays_.output.finish();
     });
   }
 
  private:
-  void run_tile(Index line, Index w, Index worker) const {
-    const Index h = line % height_.outputs, d = line / height_.outputs % depth_.outputs;
-    const Index sample = line / height_.outputs / depth_.outputs;
+  // The inputs of a line of taps, from the column `first`. Null stands for padding.
+  struct Line {
+    const float* voxels;
+    Index first;
+  };
+
+  // Planes count through all samples.
+  void find_lines(Index output_plane, Index h, Range tiles, Index worker) const {
     const Axis& samples = phase_.axes[0];
-    const Index first = width_.origin + w * width_.stride, pitch = width_.input_pitch;
+    const Index sample = samples.origin + output_plane / depth_.outputs;
+    const Index start = width_.origin + tiles.first * kLineTile * width_.stride;
+    const Range real = inside(start, 1, strip_places(tiles.size()), width_.input_size);
+    Line* line = lines_.part(worker);
+    for (Index i = 0; i < depth_.taps; ++i) {
+      for (Index j = 0; j < height_.taps; ++j, ++line) {
+        const Index plane =
+            depth_.origin + output_plane % depth_.outputs * depth_.stride + i * depth_.dilation;
+        const Index row = height_.origin + h * height_.stride + j * height_.dilation;
+        *line = {nullptr, start + real.first};
+        if (plane < 0 || plane >= depth_.input_size || row < 0 || row >= height_.input_size ||
+            real.size() <= 0) {
+          continue;
+        }
+        const Index offset = sample * samples.input_pitch + plane * depth_.input_pitch +
+                             row * height_.input_pitch + line->first * channels_;
+        const Index slot = i * height_.taps + row / height_.dilation % height_.taps;
+        line->voxels =
+            in_place_ ? in_place_ + offset : cache_.read(offset, real.size(), slot, worker);
+      }
+    }
+  }
+
+  Index strip_places(Index tiles) const {
+    return (tiles - 1) * kLineTile * width_.stride + places_;
+  }
+
+  void run_tile(Index plane, Index h, Index w, Index worker) const {
+    const Index d = plane % depth_.outputs, sample = plane / depth_.outputs;
+    const Axis& samples = phase_.axes[0];
+    const Index first = width_.origin + w * width_.stride;
     const Index line_bytes = height_.stride * height_.input_pitch * sizeof(float);
     const Range real = inside(first, 1, places_, width_.input_size);
+    const Index fresh_end =
+        in_place_ ? std::min(real.end, real.first + kLineTile * width_.stride) : 0;
     const float** voxels = voxels_.part(worker);
     const char** ahead = ahead_.part(worker);
+    const Line* line = lines_.part(worker);
     for (Index i = 0; i < depth_.taps; ++i) {
-      for (Index j = 0; j < height_.taps; ++j, voxels += places_) {
-        std::fill_n(voxels, places_, zeros_.data());
-        const Index plane = depth_.origin + d * depth_.stride + i * depth_.dilation;
-        const Index row = height_.origin + h * height_.stride + j * height_.dilation;
-        if (plane < 0 || plane >= depth_.input_size || row < 0 || row >= height_.input_size)
-          continue;
-        const float* const start = arrays_.input.in_place() +
-                                   (samples.origin + sample) * samples.input_pitch +
-                                   plane * depth_.input_pitch + row * height_.input_pitch;
-        for (Index place = real.first; place < real.end; ++place) {
-          voxels[place] = start + (first + place) * pitch;
+      for (Index j = 0; j < height_.taps; ++j, ++line, voxels += places_) {
+        const Range own = line->voxels ? real : Range{0, 0};
+        if (own.size() < places_) std::fill_n(voxels, places_, zeros_.data());
+        for (Index place = own.first; place < own.end; ++place) {
+          voxels[place] = line->voxels + (first + place - line->first) * channels_;
         }
-        const Index end = std::min(real.end, real.first + kLineTile * width_.stride);
-        for (Index place = real.first; j + height_.stride >= height_.taps && place < end; ++place) {
+        const bool is_fresh = line->voxels && j + height_.stride >= height_.taps;
+        for (Index place = real.first; is_fresh && place < fresh_end; ++place) {
           *ahead++ = reinterpret_cast<const char*>(voxels[place]) + line_bytes;
         }
       }
@@ -152,12 +197,23 @@ class Depthwise {
   const Axis &depth_ = phase_.axes[1], &height_ = phase_.axes[2], &width_ = phase_.axes[3];
   const Index places_ = places_of(width_.taps, width_.stride);
   const Index line_tiles_ = ceil_div(width_.outputs, kLineTile);
+  const float* const in_place_ = arrays_.input.in_place();
+  const Index tap_lines_ = depth_.taps * height_.taps;
+  // Lines are cut into strips, so that those of all taps fit the cache.
+  const Index cached_tiles_ =
+      kCachedLineFloats / (tap_lines_ * kLineTile * width_.stride * channels_);
+  const Index strip_tiles_ =
+      in_place_ ? line_tiles_ : ceil_div(line_tiles_, ceil_div(line_tiles_, cached_tiles_ + 1));
+  const Index strips_ = ceil_div(line_tiles_, strip_tiles_);
   const std::vector<float> zeros_ = std::vector<float>(channels_);
   std::vector<const float*> weights_;
   void (*sum_tile_)(LineTile, Range, float*);
   // One part for each worker.
-  const Scratch<const float*> voxels_{depth_.taps * height_.taps * places_, workers_.count()};
-  const Scratch<const char*> ahead_{(depth_.taps * height_.taps + 1) * places_, workers_.count()};
+  const LineCache cache_{arrays_.input, channels_, in_place_ ? 0 : tap_lines_,
+                         strip_places(strip_tiles_), workers_.count()};
+  const Scratch<Line> lines_{tap_lines_, workers_.count()};
+  const Scratch<const float*> voxels_{tap_lines_ * places_, workers_.count()};
+  const Scratch<const char*> ahead_{(tap_lines_ + 1) * places_, workers_.count()};
   const Scratch<> sums_{kLineTile * (kStoredChannels + kLanes), workers_.count()};
 };
 
@@ -172,7 +228,7 @@ bool has_loop(const Phase& phase) {
 bool run_depthwise(const Channels& channels, const std::vector<Phase>& phases, const Arrays& arrays,
                    const Workers& workers) {
   const bool is_depthwise = channels.inputs * channels.outputs == 1 && channels.groups >= kLanes;
-  if (!is_depthwise || !arrays.input.in_place() || !arrays.weights.in_place() ||
+  if (!is_depthwise || !arrays.weights.in_place() ||
       !std::all_of(phases.begin(), phases.end(), has_loop)) {
     return false;
   }

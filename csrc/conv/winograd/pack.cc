@@ -107,9 +107,9 @@ void PackedInputs::pack(const VoxelReader& input, const TileBlock& block, Range 
   const Scheme& scheme = *tiling_.scheme;
   const Index phases = tiling_.input_phases(), places = tiling_.packed_planes.length;
   // A copy holds two vectors of channels, or all.
-  const Index voxels =
-      kCopiedFloats / (layout_.has_narrow_phases ? narrow_pitch(layout_)
-                                                 : std::min(round_up(some.size(), kLanes), 2 * kLanes));
+  const Index voxels = kCopiedFloats / (layout_.has_narrow_phases
+                                            ? narrow_pitch(layout_)
+                                            : std::min(round_up(some.size(), kLanes), 2 * kLanes));
   const Index most_tiles = (voxels / scheme.points[0] - scheme.points[1]) / scheme.outputs(1) + 1;
   for (Index place = 0; place < places && some.first == channels.first; ++place) {
     if (tiling_.input_plane(block, place) >= 0) continue;

@@ -5,6 +5,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from layerkit._graph import operations
 from layerkit._graph.graph import Graph, Node, Value
 from layerkit._graph.matching import following, preceding
@@ -198,11 +200,19 @@ class ChainFinder:
         return layers if fits else []
 
 
+def is_plain(chain: Chain) -> bool:
+    """Whether it is a convolution of one volume, all in float32."""
+    if chain.convolution is None or len(chain.parts) > 1:
+        return False
+    values = *chain.convolution.inputs, chain.last.output, chain.parts[0].source
+    return all(value.dtype == np.float32 for value in values)
+
+
 def is_pointwise(convolution: Node) -> bool:
     """Whether it is a matrix product of each voxel's channels."""
     spec = convolution.params["spec"]
-    is_plain = all(a.window == a.stride == 1 and a.size == a.output_size for a in spec.geometry)
-    return is_plain and spec.groups == 1
+    is_idle = all(a.window == a.stride == 1 and a.size == a.output_size for a in spec.geometry)
+    return is_idle and spec.groups == 1
 
 
 def reads_once(convolution: Node) -> bool:

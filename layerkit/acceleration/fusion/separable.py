@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from layerkit._graph.graph import Graph, Node
 from layerkit._graph.matching import following
@@ -29,7 +28,7 @@ _LEAST_SAVING = 2
 
 def pairs(graph: Graph, found: Sequence[Chain]) -> Iterator[tuple[Join, Chain, Chain]]:
     consumers = graph.sole_consumers()
-    plain = {chain.convolution: chain for chain in found if _is_plain(chain)}
+    plain = {chain.convolution: chain for chain in found if chains.is_plain(chain)}
     for node, first in plain.items():
         reader = following(first.last.output, consumers, chains.keeps_entries)[1]
         if not (node and reader and reader in plain) or first.activation or first.residual:
@@ -38,14 +37,6 @@ def pairs(graph: Graph, found: Sequence[Chain]) -> Iterator[tuple[Join, Chain, C
         is_next = chains.origin(second.parts[0].source) is first.last.output
         if is_next and _commute(node, reader) and (join := _cheapest(node, reader)):
             yield join, first, second
-
-
-def _is_plain(chain: Chain) -> bool:
-    node = chain.convolution
-    if node is None or node.name is not conv or node.params["spec"].is_exact or chain.parts[1:]:
-        return False
-    values = *node.inputs, chain.last.output, chain.parts[0].source
-    return all(value.dtype == np.float32 for value in values)
 
 
 def _is_idle(axis: Axis) -> bool:
@@ -57,7 +48,9 @@ def _commute(first: Node, second: Node) -> bool:
     specs = first.params["spec"], second.params["spec"]
     axes = zip(*(spec.geometry for spec in specs), strict=True)
     return (
-        first.output.shape == second.inputs[0].shape
+        first.name is second.name is conv
+        and not any(spec.is_exact for spec in specs)
+        and first.output.shape == second.inputs[0].shape
         and specs[0].groups == 1
         and all((_is_idle(a) or _is_idle(b)) and b.low == b.high == 0 for a, b in axes)
     )
