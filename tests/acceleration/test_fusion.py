@@ -249,6 +249,16 @@ def test_the_kernels_on_odd_shapes(channels, plan, instruction_set, monkeypatch)
     assert_close(*jax.jit(lambda *args: [form(*args) for form in forms])(x, k / 8, s), 1e-4)
 
 
+def test_the_phases_of_a_stride_are_read_through_a_norm(instruction_set, monkeypatch):
+    def function(x, k):
+        return conv(nn.leaky_relu(norm(x, 0.5)), k, (2, 2))
+
+    monkeypatch.setenv("LAYERKIT_DEBUG_FORCE_PLAN", "winograd tile=3x3 taps=4x4")
+    args = normal((2, 15, 22, 2), (7, 7, 2, 9))
+    assert fused(function, *args) == ["norm + leaky relu + convolution"]
+    assert_same(function, *args)
+
+
 def test_half_types_are_fused_as_they_are():
     def function(x, k):
         return nn.relu(conv(nn.relu(x), k) + x)

@@ -143,6 +143,14 @@ def test_forced_plans_run_and_match_torch(words, library, monkeypatch, capfd):
     assert ran["conv_kernel_grad"].startswith(words.split(" weights")[0])
 
 
+@pytest.mark.parametrize(("inputs", "groups"), [(1, 1), (2, 2), (3, 1)])
+def test_the_phases_of_few_channels_share_vectors(inputs, groups, library, monkeypatch):
+    monkeypatch.setenv("LAYERKIT_DEBUG_FORCE_PLAN", "winograd tile=3x3 taps=4x4 axes=HW")
+    pads = (1, 1), (3, 2), (2, 3)
+    conv = Conv(2, (3, 15, 70), inputs, 19, (3, 7, 7), strides=(1, 2, 2), pads=pads, groups=groups)
+    assert_close(run_all_three(library, conv), torch_results(conv))
+
+
 @pytest.mark.parametrize("words", WINOGRAD)
 def test_every_tile_keeps_a_flat_background_flat(words, library, monkeypatch):
     monkeypatch.setenv("LAYERKIT_DEBUG_FORCE_PLAN", words)
