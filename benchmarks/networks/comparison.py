@@ -60,8 +60,9 @@ def print_table(options):
 
 
 def _groups(network, mode):
-    """PyTorch trains a GRU step by step, and so slowly that its ratio would flatter any mean."""
-    if "GRU" in network.name and mode == "training":
+    """Two ratios would flatter any mean. PyTorch trains a GRU step by step, and no peer swaps
+    EEGNet's first two convolutions."""
+    if (network.name, mode) in (("Convolution and GRU", "training"), ("EEGNet", "inference")):
         return ()
     return "the seven" if network in CONVOLUTIONAL else "the ten", "all"
 
