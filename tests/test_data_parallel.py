@@ -93,7 +93,9 @@ def in_patches(model, x, _):
     return sliding_window(model, x, 2, batch_size=2)
 
 
-@pytest.mark.parametrize("use", [explained, explained_by_class, in_patches])
+@pytest.mark.parametrize(
+    "use", [explained, pytest.param(explained_by_class, marks=pytest.mark.slow), in_patches]
+)
 def test_a_model_on_explicit_axes_serves_inside_and_after_the_context(use):
     mesh, model, region = jax.make_mesh((2,), ("data",)), volume_model(), normal((4, 4, 4, 4, 4))
     expected = use(model, jnp.asarray(X), region)

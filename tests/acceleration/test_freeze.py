@@ -233,7 +233,7 @@ def test_shapes_share_their_weights_and_old_programs_go(monkeypatch):
     assert len({tuple(map(id, program.constants)) for program in programs}) == 1
 
 
-@pytest.mark.parametrize("strides", [1, 2])
+@pytest.mark.parametrize("strides", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_packed_weights_serve_vmap_and_data_that_is_not_finite(strides, instruction_set):
     x, kernel = normal((5, 1, 8, 12, 12, 24), (3, 3, 3, 24, 24))
     x[1, 0, 4, 4, 4] = np.nan

@@ -368,7 +368,7 @@ def test_a_depthwise_convolution_widens_its_own_lines(name, taps, stride, instru
     # The lines are long enough to be cut into strips.
     args = normal((2, 9, 211, 7), (1, 1, 7, 112), (taps, taps, 1, 112), (1, 1, 1, 112))
     assert fused(function, *args) == [f"convolution + norm + {word} + convolution + norm"]
-    assert count("custom_call", lowered(accelerate(function), *args)) == 1
+    assert lowered(accelerate(function), *args).count("custom_call @layerkit_") == 1
     assert_close(jax.jit(accelerate(function))(*args), jax.jit(function)(*args))
 
 

@@ -165,6 +165,7 @@ def test_programs_hold_for_other_lengths(name, tmp_path):
     assert_matches(net, normal((3, 9, 4)), model=reopened(net, tmp_path, torch.ones(2, 5, 4)))
 
 
+@pytest.mark.slow
 def test_recurrent_layers_and_attention_hold_for_other_lengths(tmp_path):
     def forward(self, x):
         y = self.gru(self.lstm(x)[0].transpose(0, 1))[0]
