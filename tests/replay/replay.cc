@@ -157,7 +157,9 @@ bool feeds_threads(Index threads, const char* method) {
     kernels().at(name)(call);
     return highest + 1 == threads;
   };
-  const Call forward{{input, kernel, bias}, {output}, options, workers};
+  const Options with_bias = options.with("has_bias", 1);
+  const Call forward{{input, kernel, bias}, {output}, with_bias, workers};
+  options.add("kernel_shape", kernel.shape);
   return is_fed("conv", forward) && is_fed("conv_transpose", forward) &&
          is_fed("conv_kernel_grad", {{input, output}, {kernel}, options, workers});
 }
