@@ -15,66 +15,40 @@ LAYERKIT_INLINE V polynomial(const V& x, float highest, float next, Floats... ot
   return sum;
 }
 
-constexpr float kLog2OfE = 1.44269504f;
-// A float of this size holds integers, in its lowest bits. The 127 is the exponent's bias.
-constexpr float kRounder = 0x1.8p23f + 127;
-
-// 2ⁿ⁺ʳ = power·(1 + r·ratio), where `rounded` is kRounder + n, and r is at most ½ in size. An n of
-// -127 gives zero, and 128 gives infinity. NaN stays NaN.
-template <typename V>
-struct Exponential {
-  LAYERKIT_INLINE Exponential(const V& rounded, const V& r)
-      : power(each([](Vec v) LAYERKIT_INLINE_LAMBDA { return Vec(Words(v) << 23); }, rounded)),
-        r(r),
-        ratio(polynomial(r, 0.000154035118f, 0.00133907355f, 0.0096182375f, 0.0555035743f,
-                         0.240226498f, 0.693147188f)) {}
-
-  LAYERKIT_INLINE V value() const { return power * (r * ratio + 1.f); }
-  LAYERKIT_INLINE V minus_one() const { return power * (r * ratio) + (power - 1.f); }
-
-  V power, r, ratio;
-};
-
-// 2^(x·factor). It is right to a relative 1e-7, for an x that is off by its own rounding.
-template <typename V>
-LAYERKIT_INLINE Exponential<V> exponential(const V& x, float factor) {
-  const V rounded = x * factor + kRounder;
-  return {rounded, x * factor - (rounded - kRounder)};
+// eˣ = power·(1 + rest), where `power` is a whole power of two, and `rest` is accurate near zero
+// too. The result is right to a relative 1e-7. It is zero below 2⁻¹²⁶, and stops at e⁸⁸, whose
+// reciprocal is flushed to zero. NaN stays NaN.
+template <bool kMayBeLarge, typename V, typename Join>
+LAYERKIT_INLINE V exponential(V x, const Join& join) {
+  // A float of this size holds integers, in its lowest bits. The 127 is the exponent's bias.
+  constexpr float kRounder = 0x1.8p23f + 127;
+  x = each([](Vec v) LAYERKIT_INLINE_LAMBDA { return larger(splat(-88), v); }, x);
+  if constexpr (kMayBeLarge) {
+    x = each([](Vec v) LAYERKIT_INLINE_LAMBDA { return smaller(splat(88), v); }, x);
+  }
+  // x = n·ln 2 + r, with ln 2 in two parts of which the first multiplies exactly.
+  const V rounded = x * 1.44269504f + kRounder, n = rounded - kRounder;
+  const V r = x - n * 0.693359375f + n * 2.12194440e-4f;
+  const V power = each([](Vec v) LAYERKIT_INLINE_LAMBDA { return Vec(Words(v) << 23); }, rounded);
+  return join(power, r * polynomial(r, 0.00138814143f, 0.00836914034f, 0.0416672506f, 0.166665056f,
+                                    0.499999978f, 1.00000001f));
 }
 
-template <typename V>
-LAYERKIT_INLINE V at_least(float low, const V& x) {
-  return each([=](Vec v) LAYERKIT_INLINE_LAMBDA { return larger(splat(low), v); }, x);
-}
-template <typename V>
-LAYERKIT_INLINE V at_most(float high, const V& x) {
-  return each([=](Vec v) LAYERKIT_INLINE_LAMBDA { return smaller(splat(high), v); }, x);
-}
-
-// It is zero below 2⁻¹²⁶, and stops at e⁸⁸, whose reciprocal is flushed to zero.
 template <bool kMayBeLarge = true, typename V>
 LAYERKIT_INLINE V exp(const V& x) {
-  return exponential(at_least(-88, kMayBeLarge ? at_most(88, x) : x), kLog2OfE).value();
+  return exponential<kMayBeLarge>(
+      x, [](const V& power, const V& rest) LAYERKIT_INLINE_LAMBDA { return power * rest + power; });
 }
 
 template <typename V>
 LAYERKIT_INLINE V exp_minus_one(const V& x) {
-  return exponential(at_least(-88, at_most(88, x)), kLog2OfE).minus_one();
+  return exponential<true>(x, [](const V& power, const V& rest)
+                                  LAYERKIT_INLINE_LAMBDA { return power * rest + (power - 1.f); });
 }
 
-// 1 + e⁻ˣ, which is infinite at the low end.
 template <typename V>
-LAYERKIT_INLINE V sigmoid_divisor(const V& x) {
-  return exponential(at_least(-88.7f, at_most(88, x)), -kLog2OfE).value() + 1.f;
-}
-
-// A gate that is nearly shut keeps all its digits: -x = n·ln 2 + rest, with ln 2 in two parts of
-// which the first multiplies exactly.
-LAYERKIT_INLINE Vec sigmoid(Vec x) {
-  x = at_least(-88, at_most(88, x));
-  const Vec rounded = kRounder - x * kLog2OfE, n = rounded - kRounder;
-  const Vec r = (x + n * 0.693359375f - n * 2.12194440e-4f) * -kLog2OfE;
-  return 1.f / (Exponential(rounded, r).value() + 1.f);
+LAYERKIT_INLINE V sigmoid(const V& x) {
+  return 1.f / (exp(0.f - x) + 1.f);
 }
 
 LAYERKIT_INLINE Vec tanh(Vec x) {
